@@ -1,0 +1,76 @@
+# Overrides follow the target (make bench xla=pipelined); anything else goes in ARGS="...".
+PYTHON ?= python3
+VENV ?= .venv
+CUDA ?= 12
+
+has_gpu := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+has_docker = $(shell docker compose version >/dev/null 2>&1 && docker info >/dev/null 2>&1 && echo yes)
+# The Compose service to run in (jax or cpu), or `local`.
+ifndef RUNNER
+RUNNER := $(if $(and $(has_gpu),$(has_docker)),jax,local)
+endif
+
+# Every lower-case variable of the command line is a Hydra override, quoted for the shell.
+capitals := $(addsuffix %,A B C D E F G H I J K L M N O P Q R S T U V W X Y Z)
+given := $(foreach v,$(.VARIABLES),$(if $(findstring command line,$(origin $v)),$v))
+overrides := $(foreach v,$(sort $(filter-out $(capitals),$(given))),'$v=$(subst ','\'',$(value $v))')
+unexport $(filter-out $(capitals),$(given)) ARGS
+
+base := $(VENV)/.runtime
+cuda := $(VENV)/.cuda$(CUDA)
+dev := $(VENV)/.dev
+ifeq ($(RUNNER),local)
+setup := $(base) $(if $(has_gpu),$(cuda))
+compiler := $(cuda)
+jaxrig := $(VENV)/bin/jaxrig
+else
+jaxrig := JAXRIG_USER="$$(docker info 2>/dev/null | grep -q rootless && echo 0:0 || echo "$$(id -u):$$(id -g)")" \
+	CUDA=$(CUDA) docker compose run --rm $(RUNNER)
+endif
+pytest := $(VENV)/bin/python -m pytest
+
+.PHONY: help run env doctor bench plan tune test test-gpu test-docker test-schedulers lint
+
+help: ## this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+
+run: $(setup) ## train, in the container where there are Docker and GPUs
+env: $(setup) ## show the settings and where each came from
+doctor: $(setup) ## check this host
+bench: $(setup) ## compare settings by running them
+plan: $(setup) $(compiler) ## compile for GPUs that need not be present
+tune: $(setup) $(if $(findstring target.gpu,$(given) $(value ARGS)),$(compiler)) ## search for settings
+run env doctor bench plan tune:
+	@$(jaxrig) $@ $(overrides) $(value ARGS)
+
+test: $(dev) $(cuda) ## the tests that need no GPU, Docker or scheduler
+	$(pytest) $(value ARGS)
+
+test-gpu: $(dev) $(cuda) ## the tests that need a GPU
+	$(pytest) -m gpu $(value ARGS)
+
+test-docker: $(dev) ## build the image and run it with Compose
+	$(pytest) -m docker $(value ARGS)
+
+test-schedulers: $(dev) ## run under a real Slurm and mpirun (as root)
+	$(pytest) -m scheduler $(value ARGS)
+
+lint: $(dev) ## ruff on all code, mypy on the source
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+pip := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+
+$(base): pyproject.toml requirements/runtime.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxrig needs Python 3.11 or newer: set PYTHON=")'
+	@echo "setting up $(VENV)" >&2
+	@$(PYTHON) -m venv $(VENV) >&2
+	@$(pip) -r requirements/runtime.txt >&2
+	@$(pip) --no-deps --editable . >&2
+	@touch $@
+
+$(cuda) $(dev): $(VENV)/.%: requirements/%.txt $(base)
+	@echo "installing $<" >&2
+	@$(pip) -r $< >&2
+	@touch $@

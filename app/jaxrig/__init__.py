@@ -1,0 +1,1 @@
+"""The reference deployment for JAX on NVIDIA GPUs."""

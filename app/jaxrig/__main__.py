@@ -1,0 +1,5 @@
+import sys
+
+from jaxrig.cli import main
+
+sys.exit(main())

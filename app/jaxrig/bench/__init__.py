@@ -1,0 +1,1 @@
+"""Compare settings by running them."""

@@ -1,0 +1,1 @@
+"""One module per command. Each has `main(invocation)`, which returns the exit code."""

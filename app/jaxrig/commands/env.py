@@ -1,0 +1,44 @@
+"""`jaxrig env`: what a run would use, and where each value came from."""
+
+import shlex
+
+from jaxrig import paths
+from jaxrig.cli import Invocation
+from jaxrig.config.overrides import single
+from jaxrig.errors import warn
+from jaxrig.flags.parse import word
+from jaxrig.launch import record
+from jaxrig.launch.job import Job, prepare
+from jaxrig.launch.site import survey
+
+
+def _listing(job: Job) -> str:
+    environment = job.environment
+    flags = [(word(name, s.value), s.origin) for name, s in environment.flags.items()]
+    variables = [(f"{name}={s.value}", s.origin) for name, s in environment.variables.items()]
+    width = min(max(len(text) for text, _ in flags + variables), 64)
+    lines = [f"GPU {gpu.index}: {gpu.name}, {gpu.generation}, {gpu.uuid}" for gpu in job.gpus]
+    if job.builtin:
+        model = job.config.model
+        lines.append(f"model.attention={model.attention}  model.remat={model.remat}")
+    for title, rows in (("XLA_FLAGS", flags), ("Variables", variables)):
+        lines.append(f"\n{title}" if rows else f"\n{title}: none")
+        lines += [f"  {text:<{width}}  {origin}" for text, origin in rows]
+    return "\n".join(lines)
+
+
+def main(invocation: Invocation) -> int:
+    overrides = single(invocation.overrides)
+    site = survey(overrides)
+    job = prepare(site, overrides, invocation.script)
+    for note in (*site.inventory.notes, *job.environment.notes):
+        warn(note)
+    if invocation.json:
+        unknown = site.imagined and job.config.launch.processes is None
+        print(paths.to_json(record.settings(job) | ({"processes": None} if unknown else {})))
+    elif invocation.export:
+        for name, value in job.environment.values().items():
+            print(f"export {name}={shlex.quote(value)}")
+    else:
+        print(record.headline(site, job), _listing(job), sep="\n")
+    return 0

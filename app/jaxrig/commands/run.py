@@ -1,0 +1,85 @@
+"""`jaxrig run`: train the workload, or run a script in every rank."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from jaxrig import paths
+from jaxrig.cli import Invocation
+from jaxrig.config.overrides import single
+from jaxrig.errors import say, warn
+from jaxrig.launch import failure, record
+from jaxrig.launch.job import Job, prepare
+from jaxrig.launch.launcher import launch, shared_run_dir
+from jaxrig.launch.progress import Progress, describe_rates
+from jaxrig.launch.site import Site, joined
+from jaxrig.launch.supervisor import Outcome
+from jaxrig.report import units
+
+TRAIN = "jaxrig.workload.loop:train"
+
+
+def _print_summary(job: Job, summary: dict[str, Any], run_dir: Path) -> None:
+    if summary["last_loss"] is not None:
+        memory = "per GPU" if job.platform == "gpu" else "per process"
+        print(
+            f"loss {summary['first_loss']:.4f} -> {summary['last_loss']:.4f}\n"
+            f"{units.seconds(summary['step_seconds'])} per step  {describe_rates(job, summary)}\n"
+            f"compile {summary['compile_seconds']:.1f} s  "
+            f"peak memory {units.size(summary['peak_bytes'])} {memory}\n"
+            + (units.CPU_NOTICE if job.platform == "cpu" else f"Measured on {summary['gpu']}.")
+        )
+    elif summary["status"] == "finished" and not job.script:
+        say(f"nothing to do: the checkpoint is at step {summary['last_step']}; raise train.steps")
+    say(f"results: {run_dir}")
+
+
+def _with_restarts(site: Site, job: Job, run_dir: Path, progress: Progress) -> tuple[Outcome, int]:
+    restart, limit = 0, job.config.launch.restarts
+    while True:
+        outcome = launch(site, job, TRAIN, run_dir, on_event=progress, restart=restart)
+        if (
+            not outcome.failure
+            or not outcome.failure.retry
+            or outcome.stopped_by
+            or restart == limit
+        ):
+            return outcome, restart
+        restart += 1
+        warn(f"{outcome.failure.cause}; restart {restart} of {limit}")
+
+
+def main(invocation: Invocation) -> int:
+    overrides = single(invocation.overrides)
+    with joined(overrides) as site:
+        job = prepare(site, overrides, invocation.script)
+        if not job.script:
+            from jaxrig.workload import preflight
+
+            preflight.check(job.config)
+        run_dir = shared_run_dir(site, "run")
+        if site.leads:
+            for note in job.environment.notes:
+                warn(note)
+            say(record.headline(site, job))
+            record.write_setup(site, job, run_dir)
+            (run_dir / "summary.json").unlink(missing_ok=True)
+        progress = Progress(job, run_dir)
+        outcome, restarts = _with_restarts(site, job, run_dir, progress)
+    status = "stopped" if outcome.stopped_by else "failed" if outcome.failure else "finished"
+    if site.leads:
+        summary = progress.summary(outcome, status, restarts)
+        # A full disk may be the very failure that is reported below.
+        with contextlib.suppress(OSError) if outcome.failure else contextlib.nullcontext():
+            paths.write_json(run_dir / "summary.json", summary)
+        if not outcome.failure:
+            _print_summary(job, summary, run_dir)
+    if outcome.stopped_by:
+        saved = outcome.reports.get(0, {}).get("result", {}).get("last_step")
+        say(f"stopped; step {saved} is saved" if saved and job.config.checkpoint.dir else "stopped")
+        return 128 + outcome.stopped_by
+    if outcome.failure:
+        per_gpu = bool(job.script) and job.config.launch.mode == "per_gpu"
+        say(failure.report(outcome.failure, per_gpu and job.placement.processes > 1))
+        return outcome.failure.code
+    return 0

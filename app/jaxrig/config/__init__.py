@@ -1,0 +1,1 @@
+"""The typed schema, and Hydra composition."""

@@ -1,0 +1,270 @@
+"""The types and limits of every config key. Defaults and meanings are in conf/config.yaml."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrig.errors import UsageError
+
+TRANSFORMER = "jaxrig.workload.transformer.Transformer"
+
+
+def _at_least(floor: float, section: str, owner: object, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and not (math.isfinite(value) and value >= floor):
+            raise UsageError(f"{section}.{name} is {value}", remedy=f"give {floor} or more")
+
+
+def _one_of(key: str, value: object, *allowed: str) -> None:
+    if value not in allowed:
+        raise UsageError(f"{key} is {value!r}", remedy=f"use one of {', '.join(allowed)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Settings that apply when every fact under `when` has one of the listed values."""
+
+    when: dict[str, Any] = field(default_factory=dict)
+    why: str = ""
+    flags: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """One file of the `xla` or `nccl` group."""
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+    rules: dict[str, Rule] = field(default_factory=dict)
+    gpu_tuning: bool = True  # false drops the gpu group's flags and variables
+    format: int = 1
+    tuned: dict[str, Any] = field(default_factory=dict)  # where `jaxrig tune` found it
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuConfig:
+    name: str
+    precision: str
+    flash_attention: bool
+    flags: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class XlaConfig:
+    options: dict[str, Option]
+    flags: dict[str, Any]
+    layer_parameters: int | None
+
+    def __post_init__(self) -> None:
+        _at_least(1, "xla", self, "layer_parameters")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclConfig:
+    options: dict[str, Option]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionConfig:
+    name: str
+    reduce: str
+
+    def __post_init__(self) -> None:
+        _one_of("precision.name", self.name, "bf16", "fp32")
+        _one_of("precision.reduce", self.reduce, "bf16", "fp32")
+
+    @property
+    def compute_bytes(self) -> int:
+        return 2 if self.name == "bf16" else 4
+
+    @property
+    def reduce_bytes(self) -> int:
+        return 2 if self.reduce == "bf16" else 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    name: str
+    vocab: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    mlp_width: int
+    rope_theta: float
+    remat: str
+    attention: str
+    unroll: int
+
+    def __post_init__(self) -> None:
+        sizes = ("vocab", "width", "layers", "heads", "kv_heads", "mlp_width")
+        _at_least(1, "model", self, *sizes, "rope_theta", "unroll")
+        _one_of("model.remat", self.remat, "auto", "none", "matmuls", "attention", "full")
+        _one_of("model.attention", self.attention, "auto", "cudnn", "xla")
+        if self.width % (2 * self.heads) or self.heads % self.kv_heads:
+            raise UsageError(
+                f"model.width={self.width}, model.heads={self.heads} and "
+                f"model.kv_heads={self.kv_heads} do not fit together",
+                remedy="make width a multiple of 2 x heads, and heads a multiple of kv_heads",
+            )
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_width
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.width * (2 * self.width + 2 * self.kv_width + 3 * self.mlp_width + 2)
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters + self.width * (2 * self.vocab + 1)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward matmul FLOPs, with causal attention counted as half a square."""
+        matrices = self.layers * (self.layer_parameters - 2 * self.width) + self.width * self.vocab
+        return 6 * matrices + 6 * self.layers * self.width * seq_len
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    fill: str
+    dp: int | None
+    fsdp: int | None
+    tp: int | None
+    pp: int | None
+    microbatches: int | None
+
+    def __post_init__(self) -> None:
+        _one_of("parallel.fill", self.fill, "auto", "dp", "fsdp", "hsdp", "tp", "pp")
+        _at_least(1, "parallel", self, "dp", "fsdp", "tp", "pp", "microbatches")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchConfig:
+    mode: str
+    processes: int | None
+    nodes: int | None
+    node_rank: int | None
+    coordinator: str | None
+    scheduler: str
+    restarts: int
+    join_seconds: float
+    stall_seconds: float
+    exit_seconds: float
+    stop_seconds: float
+    host_seconds: float
+    bind_cpus: bool
+    compile_cache: bool
+
+    def __post_init__(self) -> None:
+        _one_of("launch.mode", self.mode, "per_gpu", "per_node")
+        _one_of("launch.scheduler", self.scheduler, "auto", "none")
+        _at_least(1, "launch", self, "processes", "nodes", "join_seconds")
+        _at_least(3, "launch", self, "host_seconds")
+        _at_least(0, "launch", self, "node_rank", "restarts")
+        _at_least(0, "launch", self, "stall_seconds", "exit_seconds", "stop_seconds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: int
+    batch_per_device: int
+    seq_len: int
+    seed: int
+    learning_rate: float
+    warmup_steps: int
+    decay_steps: int | None
+    weight_decay: float
+    clip_norm: float
+
+    def __post_init__(self) -> None:
+        _at_least(1, "train", self, "steps", "batch_per_device", "seq_len", "decay_steps")
+        _at_least(0, "train", self, "seed", "learning_rate", "warmup_steps")
+        _at_least(0, "train", self, "weight_decay", "clip_norm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    path: str | None
+    synthetic: bool
+    dtype: str
+
+    def __post_init__(self) -> None:
+        _one_of("data.dtype", self.dtype, "uint8", "uint16", "uint32", "int32", "int64")
+        if self.path is not None and self.synthetic:
+            raise UsageError("data.path and data.synthetic are both set", remedy="keep one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    dir: str | None
+    every: int
+    keep: int
+
+    def __post_init__(self) -> None:
+        _at_least(1, "checkpoint", self, "every", "keep")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetConfig:
+    gpu: str | None
+    count: int | None
+    per_host: int
+
+    def __post_init__(self) -> None:
+        _at_least(1, "target", self, "count", "per_host")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    trials: int
+    steps: int
+    warmup: int
+    timeout_seconds: float
+    confidence: float
+    min_effect: float
+    step_pattern: str
+    loss_pattern: str
+    ceilings: bool
+
+    def __post_init__(self) -> None:
+        _at_least(2, "bench", self, "trials")
+        _at_least(1, "bench", self, "steps", "timeout_seconds")
+        _at_least(0, "bench", self, "warmup", "min_effect")
+        if not 0.5 <= self.confidence < 1:
+            raise UsageError(
+                f"bench.confidence is {self.confidence}", remedy="give a fraction such as 0.95"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    gpu: GpuConfig
+    xla: XlaConfig
+    nccl: NcclConfig
+    precision: PrecisionConfig
+    model: ModelConfig
+    parallel: ParallelConfig
+    workload: dict[str, Any]
+    launch: LaunchConfig
+    train: TrainConfig
+    data: DataConfig
+    checkpoint: CheckpointConfig
+    target: TargetConfig
+    bench: BenchConfig
+    env: dict[str, Any]
+    run_dir: str | None
+    profile: bool
+
+    @property
+    def builtin(self) -> bool:
+        """Whether the workload is jaxrig's own transformer."""
+        return self.workload.get("_target_") == TRANSFORMER

@@ -1,0 +1,1 @@
+"""XLA flags and environment variables: parse, merge, translate and check."""

@@ -1,0 +1,110 @@
+"""Make every flag one that the installed XLA accepts, or refuse it."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from jaxrig.errors import UsageError
+from jaxrig.flags import history, installed
+from jaxrig.flags.parse import word
+
+_SIZE = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str | None
+    origin: str
+
+
+def _repairs(value: str) -> list[str]:
+    """What a rejected value plainly meant."""
+    repairs = []
+    if value.lower() in history.TRUE:
+        repairs += ["true", "on"]
+    if value.lower() in history.FALSE:
+        repairs += ["false", "off"]
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+        value = value.replace(",", "")
+    if size := _SIZE.fullmatch(value):
+        unit = 1024 ** (" kmgt".index((size[2] or " ").lower()))
+        amount = Fraction(size[1].replace("_", "")) * unit
+        if amount.denominator == 1 or unit > 1:
+            repairs.append(str(int(amount)))
+    return [*repairs, value.upper()]
+
+
+def _spellings(name: str, value: str | None) -> list[tuple[str, str | None]]:
+    """In order of preference."""
+    values = [None] if value is None else list(dict.fromkeys([value, *_repairs(value)]))
+    spellings = [(name, candidate) for candidate in values]
+    if name in history.OLDER_NAMES and value and value.lower() in history.TRUE + history.FALSE:
+        spellings.append((history.OLDER_NAMES[name], str(value.lower() in history.TRUE).lower()))
+    return spellings
+
+
+def _is_known(name: str) -> bool:
+    probe = word(name, "0")
+    return installed.ask([probe])[probe] != installed.UNKNOWN
+
+
+def _refusal(name: str, setting: Setting) -> UsageError:
+    xla = f"XLA in jaxlib {installed.jaxlib_version()}"
+    if _is_known(name) or name in history.OLDER_NAMES.values():
+        given = "no value" if setting.value is None else f"the value {setting.value!r}"
+        return UsageError(
+            f"{xla} does not accept {name} with {given}",
+            set_by=setting.origin,
+            remedy="correct the value (XLA's xla.proto lists them), or remove the flag",
+        )
+    if name.startswith(("xla_tpu_", "xla_jf_", "xla_sc_", "megascale_")):
+        return UsageError(
+            f"{name} is a TPU flag, which would abort {xla}",
+            set_by=setting.origin,
+            remedy="remove it",
+        )
+    names = installed.known_names()
+    near = [prefix + name for prefix in ("xla_gpu_", "xla_") if prefix + name in names]
+    near += difflib.get_close_matches(name.lower(), names, n=5)
+    return UsageError(
+        f"{xla} has no flag {name}",
+        set_by=setting.origin,
+        closest=next(filter(_is_known, near), None),
+        remedy="correct the name, or remove the flag",
+    )
+
+
+def check(flags: Mapping[str, Setting]) -> tuple[dict[str, Setting], list[str]]:
+    """The flags as the installed XLA spells them, and a note for each one repaired or dropped."""
+    for name, setting in flags.items():
+        if not re.fullmatch(r"\w+", name, re.ASCII) or "\0" in (setting.value or ""):
+            raise UsageError(
+                f"{name!r} is not a flag name", set_by=setting.origin, remedy="check its spelling"
+            )
+    answers = installed.ask(word(name, setting.value) for name, setting in flags.items())
+    answers |= installed.ask(
+        word(*spelling)
+        for name, setting in flags.items()
+        if answers[word(name, setting.value)] != installed.ACCEPTED
+        for spelling in _spellings(name, setting.value)
+    )
+    checked, notes = {}, []
+    for name, setting in flags.items():
+        spellings = _spellings(name, setting.value)
+        accepted = next((s for s in spellings if answers.get(word(*s)) == installed.ACCEPTED), None)
+        if accepted is None:
+            if name not in history.RETIRED or _is_known(name):
+                raise _refusal(name, setting)
+            notes.append(
+                f"dropped {name}, which XLA has retired: {history.RETIRED[name]} ({setting.origin})"
+            )
+            continue
+        spelt, value = accepted
+        if spelt == name and value != setting.value:
+            notes.append(f"read {name}={setting.value} as {value} ({setting.origin})")
+        if value is None or value.lower() in ("true", "false"):
+            value = (value or "true").lower()
+        checked[spelt] = Setting(value, setting.origin)
+    return checked, notes

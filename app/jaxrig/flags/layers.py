@@ -1,0 +1,83 @@
+"""The layers of settings that a config stands for, in order of precedence."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jaxrig.config.layout import axis_sizes
+from jaxrig.config.schema import Config, Option, Rule
+from jaxrig.errors import UsageError, closest
+from jaxrig.flags.environment import COMMAND_LINE, Layer, user_layer
+from jaxrig.hardware.inventory import Shape
+
+Sizes = Callable[[], tuple[Mapping[str, int], str]]  # the sizes by name, and what they rest on
+
+
+def facts(config: Config, shape: Shape, script: bool) -> dict[str, Any]:
+    """What the `when` of a rule can ask about."""
+    return {
+        "platform": "cpu" if config.gpu.name == "cpu" else "gpu",
+        "generation": config.gpu.name,
+        "hosts": "one" if shape.hosts == 1 else "many",
+        "devices": "one" if shape.devices == 1 else "many",
+        "nvlink": shape.nvlink,
+        "workload": "script" if script else "builtin" if config.builtin else "custom",
+        **{axis: size > 1 for axis, size in axis_sizes(config.parallel).items()},
+    }
+
+
+def _holds(rule: Rule, known: Mapping[str, Any], origin: str) -> bool:
+    for fact in rule.when.keys() - known.keys():
+        raise UsageError(
+            f"a rule of {origin} asks about {fact!r}",
+            closest=closest(fact, known),
+            remedy=f"use one of {', '.join(known)}",
+        )
+    return all(
+        known[fact] in (wanted if isinstance(wanted, list) else [wanted])
+        for fact, wanted in rule.when.items()
+    )
+
+
+def _text(value: Any) -> str:
+    """A YAML value as XLA and the environment take it."""
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, float) and value.is_integer():  # YAML reads 1e9 as a float
+        return str(int(value))
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+
+
+def _layers(
+    origin: str, flags: Mapping[str, Any], env: Mapping[str, Any], sizes: Sizes
+) -> list[Layer]:
+    texts = {name: _text(value) for name, value in flags.items()}
+    layers = [Layer(origin, texts, {name: _text(value) for name, value in env.items()})]
+    if any(value.startswith("layer_") for value in texts.values()):
+        known, basis = sizes()
+        sized = {name: str(known[value]) for name, value in texts.items() if value in known}
+        layers.append(Layer(f"{origin}, sized for {basis}", sized))
+    return layers
+
+
+def _option_layers(
+    group: str, options: Mapping[str, Option], known: Mapping[str, Any], sizes: Sizes
+) -> Iterator[Layer]:
+    for name, option in options.items():
+        origin = f"{group}={name}"
+        yield from _layers(origin, option.flags, option.env, sizes)
+        for rule in option.rules.values():
+            if _holds(rule, known, origin):
+                because = f"{origin} ({rule.why})" if rule.why else origin
+                yield from _layers(because, rule.flags, rule.env, sizes)
+
+
+def layers(
+    config: Config, known: Mapping[str, Any], sizes: Sizes, environ: Mapping[str, str]
+) -> list[Layer]:
+    presets = []
+    if all(option.gpu_tuning for option in config.xla.options.values()):
+        presets += _layers(f"gpu={config.gpu.name}", config.gpu.flags, config.gpu.env, sizes)
+    presets += _option_layers("xla", config.xla.options, known, sizes)
+    presets += _option_layers("nccl", config.nccl.options, known, sizes)
+    user = user_layer(environ, also=(name for layer in presets for name in layer.env))
+    return [*presets, user, *_layers(COMMAND_LINE, config.xla.flags, config.env, sizes)]

@@ -1,0 +1,1 @@
+"""What GPUs this host has, and what is known of each model."""

@@ -1,0 +1,1 @@
+"""From an inventory and a config to supervised processes."""

@@ -1,0 +1,49 @@
+"""A rank's side of its line to the launcher: events, and a heartbeat that shows progress."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+STACK_SIGNAL = signal.SIGRTMIN + 7  # scripts and schedulers use SIGUSR1 and SIGUSR2 themselves
+_BEAT_SECONDS = 0.5
+_sending = threading.Lock()
+_descriptor: int | None = None
+_owner: int | None = None
+
+
+def emit(event: str, **fields: Any) -> None:
+    if _descriptor is None or os.getpid() != _owner:  # a forked worker is not a rank
+        return
+    line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
+    with _sending, contextlib.suppress(OSError):
+        while line:
+            line = line[os.write(_descriptor, line) :]
+
+
+def _beat() -> None:
+    """Python runs a pending call only between bytecodes of the main thread.
+
+    So the call is answered by a loop that goes on, however quiet, and not by one that is stuck in
+    a collective, a lock or a sleep. The call is a C function, which no exception can pass through.
+    """
+    libc = ctypes.CDLL(None)
+    semaphore = ctypes.create_string_buffer(64)
+    libc.sem_init(semaphore, 0, 1)
+    while True:
+        moved = libc.sem_trywait(semaphore) == 0
+        emit("beat", moved=moved)
+        if moved and ctypes.pythonapi.Py_AddPendingCall(libc.sem_post, semaphore) != 0:
+            libc.sem_post(semaphore)
+        time.sleep(_BEAT_SECONDS)
+
+
+def connect(descriptor: int) -> None:
+    global _descriptor, _owner
+    os.set_inheritable(descriptor, False)
+    _descriptor, _owner = descriptor, os.getpid()
+    threading.Thread(target=_beat, name="jaxrig-heartbeat", daemon=True).start()

@@ -1,0 +1,64 @@
+"""The one way in which `run`, `bench`, `tune` and `doctor` start ranks."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from jaxrig import paths
+from jaxrig.launch import rendezvous
+from jaxrig.launch.cluster import LOOPBACK
+from jaxrig.launch.failure import Failure
+from jaxrig.launch.job import Job, rank_environ, rank_specs
+from jaxrig.launch.site import Site
+from jaxrig.launch.supervisor import OnEvent, Outcome, Supervisor
+
+
+def shared_run_dir(site: Site, kind: str) -> Path:
+    """The folder for results. Launcher 0 names a new one for all."""
+    name = site.config.run_dir
+    fresh = (
+        str(paths.new_run_dir(kind).relative_to(Path.cwd())) if site.leads and not name else None
+    )
+    fresh = site.peers.first(fresh)
+    return paths.writable_dir(name or fresh or Path("outputs", kind), "run_dir")
+
+
+def _coordinator_port(site: Site) -> int:
+    if not site.leads:
+        return 0
+    if site.cluster.launchers == 1:
+        return rendezvous.free_port(LOOPBACK)
+    assert site.cluster.address is not None
+    return rendezvous.free_port(rendezvous.bind_host(site.cluster.address), site.cluster.port + 1)
+
+
+def launch(
+    site: Site,
+    job: Job,
+    task: str,
+    run_dir: Path,
+    *,
+    on_event: OnEvent = lambda rank, event: None,
+    echo: bool = True,
+    limit_seconds: float | None = None,
+    restart: int = 0,
+) -> Outcome:
+    """Run the job's script, or else `task`, to its end. All launchers get the same outcome."""
+    task = "" if job.script else task
+    if site.cluster.launchers > 1:
+        from jaxrig.launch.agreement import agree, fingerprint
+
+        site.peers.notices()  # what is left of an earlier launch
+        agree(site.peers, fingerprint(job, task))
+    specs = rank_specs(site, job, task, run_dir, site.peers.first(_coordinator_port(site)))
+    supervisor = Supervisor(job.config.launch, site.peers, on_event, echo, limit_seconds)
+    outcomes = site.peers.exchange(
+        asdict(supervisor.run([(spec, rank_environ(site, job, spec, restart)) for spec in specs]))
+    )
+    failures = [Failure(**outcome["failure"]) for outcome in outcomes if outcome["failure"]]
+    stopped_by = next((o["stopped_by"] for o in outcomes if o["stopped_by"]), None)
+    return Outcome(
+        failure=min(failures, key=lambda failure: failure.time, default=None),
+        stopped_by=stopped_by,
+        reports={int(rank): said for o in outcomes for rank, said in o["reports"].items()},
+        seconds=max(outcome["seconds"] for outcome in outcomes),
+    )

@@ -1,0 +1,143 @@
+"""One rank as the launcher sees it: its process, its output and what it has reported."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jaxrig.launch.spec import RankSpec
+
+CHUNK_BYTES = 2**16
+_TAIL_BYTES = 2**14
+
+
+class Relay:
+    """Copies one stream of a rank to the terminal, line by line behind a prefix."""
+
+    def __init__(self, prefix: bytes, target: BinaryIO | None) -> None:
+        self.prefix, self.target, self.pending = prefix, target, b""
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the lines that `data` completes. Empty data ends the stream."""
+        text = self.pending + data
+        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, len(text) - 1)) + 1
+        if not data or len(text) - end > CHUNK_BYTES:
+            end = len(text)
+        lines, self.pending = text[:end], text[end:]
+        if lines and self.target:
+            shown = lines if lines.endswith((b"\n", b"\r")) else lines + b"\n"
+            body = shown[:-1].replace(b"\n", b"\n" + self.prefix)
+            if b"\r" in body:  # a progress bar redraws its line, prefix and all
+                body = re.sub(rb"\r(?!\n|\Z)", b"\r" + self.prefix, body)
+            try:
+                self.target.write(self.prefix + body + shown[-1:])
+                self.target.flush()
+            except OSError:  # `jaxrig ... | head` must not end the job
+                self.target = None
+        return lines
+
+
+class Rank:
+    def __init__(self, spec: RankSpec, environ: Mapping[str, str], echo: bool) -> None:
+        self.number = spec.rank
+        self.log = Path(spec.run_dir, f"rank-{spec.rank}.log")
+        self.tail = b""
+        self.reports: dict[str, dict[str, Any]] = {}  # the latest event of each kind
+        self.progressed = time.monotonic()
+        self.code: int | None = None
+        self._events = b""
+        self._log = self.log.open("ab", buffering=0)
+        events, their_events = os.pipe()
+        with open(os.memfd_create("spec"), "w+b") as source:
+            pickle.dump(spec, source)
+            source.seek(0)
+            shared = (source.fileno(), their_events)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jaxrig.launch.rank", *map(str, shared)],
+                env=environ,
+                stdin=None if spec.processes == 1 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=shared,
+                start_new_session=True,  # one signal then reaches the rank's own children too
+            )
+        os.close(their_events)
+        assert self.process.stdout and self.process.stderr
+        prefix = f"[rank {spec.rank}] ".encode()
+        self.events = events
+        self.relays = {
+            self.process.stdout.fileno(): Relay(prefix, sys.stdout.buffer if echo else None),
+            self.process.stderr.fileno(): Relay(prefix, sys.stderr.buffer if echo else None),
+        }
+
+    def read(self, descriptor: int, on_event: Callable[["Rank", dict[str, Any]], None]) -> bool:
+        """Take what is waiting on one of the rank's pipes. False at its end."""
+        data = os.read(descriptor, CHUNK_BYTES)
+        if descriptor == self.events:
+            *lines, self._events = (self._events + data).split(b"\n")
+            for event in map(json.loads, lines):
+                self.reports[event["event"]] = event
+                if event.get("moved", True):
+                    self.progressed = time.monotonic()
+                on_event(self, event)
+        else:
+            text = self.relays[descriptor].feed(data)
+            self.tail = (self.tail + text)[-_TAIL_BYTES:]
+            while text:
+                text = text[self._log.write(text) :]
+        return bool(data)
+
+    def has_exited(self) -> bool:
+        """Without reaping it: its id, and so its process group's, stays ours until `close`."""
+        status = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if status is not None:
+            exited = status.si_code == os.CLD_EXITED
+            self.code = status.si_status if exited else -status.si_status
+        return status is not None
+
+    def is_frozen(self) -> bool:
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{self.process.pid}/stat").read_bytes()
+            return status.rpartition(b") ")[2].startswith(b"T")
+        return False
+
+    def signal(self, number: int, group: bool = False) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            (os.killpg if group else os.kill)(self.process.pid, number)
+
+    def close(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the GPU driver
+            self.process.wait(10)
+        os.close(self.events)
+        for file in (self.process.stdout, self.process.stderr, self._log):
+            assert file
+            file.close()
+
+
+class Guardian:
+    """A shell that kills the ranks' process groups if the launcher dies without doing so."""
+
+    def __init__(self) -> None:
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", 'while read p; do g="$g -$p"; done; kill -9 $g', "jaxrig-guardian"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def guard(self, pid: int) -> None:
+        assert self._shell.stdin
+        self._shell.stdin.write(f"{pid}\n".encode())
+
+    def dismiss(self) -> None:
+        self._shell.kill()
+        self._shell.communicate()

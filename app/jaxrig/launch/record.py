@@ -1,0 +1,72 @@
+"""What a result says of its own set-up."""
+
+import socket
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxrig import paths
+from jaxrig.config import layout
+from jaxrig.launch.agreement import versions
+from jaxrig.launch.job import Job
+from jaxrig.launch.site import Site
+
+
+def hardware(site: Site, job: Job) -> dict[str, Any]:
+    return {
+        "platform": job.platform,
+        "gpu": job.shape.gpu_name,
+        "generation": job.config.gpu.name,
+        "driver": site.inventory.driver,
+        "hosts": job.shape.hosts,
+        "devices": job.shape.devices,
+        "nvlink": job.shape.nvlink,
+        "hostname": socket.gethostname(),
+    }
+
+
+def settings(job: Job) -> dict[str, Any]:
+    """The body of `jaxrig env --json`."""
+    own = [job.gpus[i] for devices in job.placement.devices for i in devices] if job.gpus else []
+    return {
+        "gpus": [
+            {
+                "index": gpu.index,
+                "name": gpu.name,
+                "uuid": gpu.uuid,
+                "generation": gpu.generation,
+                "memory_bytes": gpu.memory_bytes,
+            }
+            for gpu in own
+        ],
+        "generation": job.config.gpu.name,
+        "processes": len(job.placement.devices),
+        "precision": job.config.precision.name,
+        "env": job.environment.values(),
+        "origins": job.environment.origins(),
+    }
+
+
+def headline(site: Site, job: Job) -> str:
+    shape, config = job.shape, job.config
+    where = f"{shape.devices} x {shape.gpu_name or f'{config.gpu.name} (assumed)'}"
+    if job.platform == "cpu":
+        where = f"CPU (no GPU in use), {shape.devices} device{'s' * (shape.devices > 1)}"
+    where += f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
+    what = " ".join(job.script) or config.workload["_target_"]
+    if job.builtin:
+        what = f"{config.model.name} ({config.model.parameters:,} parameters)"
+    if not job.script:
+        what += f", {config.precision.name}, {layout.describe(config.parallel)}"
+    processes = job.placement.processes
+    return f"{where}, {processes} process{'es' * (processes > 1)}: {what}"
+
+
+def write_setup(site: Site, job: Job, run_dir: Path) -> None:
+    paths.write_text(run_dir / "config.yaml", yaml.safe_dump(asdict(job.config), sort_keys=False))
+    paths.write_json(
+        run_dir / "environment.json", settings(job) | {"hardware": hardware(site, job)}
+    )
+    paths.write_json(run_dir / "versions.json", versions())

@@ -1,0 +1,27 @@
+"""What a rank is told. This is all that it has to import before a user's script."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxrig.config.schema import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSpec:
+    rank: int
+    processes: int
+    platform: str  # cpu or gpu
+    local_devices: tuple[int, ...]
+    devices: int  # of the whole job
+    coordinator: tuple[str, int]
+    bind: str  # where rank 0 listens
+    own_address: str  # where other CPU ranks reach this one
+    cpus: tuple[int, ...]
+    join_seconds: float
+    run_dir: str
+    task: str  # "module:function", called with this spec; empty for a script
+    script: tuple[str, ...]
+    config: "Config | None"  # for a task
+    origins: dict[str, str]  # of each XLA flag
+    pinned: dict[str, str]  # flags and variables from ++ overrides, which a script cannot change

@@ -1,0 +1,220 @@
+"""Start this launcher's ranks, watch them to the end, and leave no process behind."""
+
+import contextlib
+import selectors
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from jaxrig.config.schema import LaunchConfig
+from jaxrig.errors import say
+from jaxrig.launch.channel import STACK_SIGNAL
+from jaxrig.launch.failure import Failure, of_signal
+from jaxrig.launch.peers import Peers
+from jaxrig.launch.process import Guardian, Rank
+from jaxrig.launch.spec import RankSpec
+from jaxrig.launch.watchdog import Watchdog
+
+_TICK_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 2.5  # for a failed rank's exit handlers
+_STACK_SECONDS = 1.0
+_TAIL_LINES = 40
+OnEvent = Callable[[int, dict[str, Any]], None]
+
+
+@dataclass
+class Outcome:
+    failure: Failure | None = None
+    stopped_by: int | None = None  # a signal
+    reports: dict[int, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by rank, by event
+    seconds: float = 0.0
+
+
+@dataclass
+class Supervisor:
+    launch: LaunchConfig
+    peers: Peers
+    on_event: OnEvent
+    echo: bool = True
+    limit_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self._ranks: list[Rank] = []
+        self._selector = selectors.DefaultSelector()
+        self._watchdog = Watchdog(self.launch, self._ranks, self.limit_seconds)
+        self._signals: list[int] = []
+        self._outcome = Outcome()
+        self._kill_at: float | None = None
+        self._script = False
+
+    def run(self, ranks: Sequence[tuple[RankSpec, Mapping[str, str]]]) -> Outcome:
+        self._script = not ranks[0][0].task
+        guardian = Guardian()
+        with self._catching_signals():
+            try:
+                for spec, environ in ranks:
+                    self._ranks.append(rank := Rank(spec, environ, self.echo))
+                    guardian.guard(rank.process.pid)
+                    for descriptor in (rank.events, *rank.relays):
+                        self._selector.register(descriptor, selectors.EVENT_READ, rank)
+                self._watch()
+            except OSError as error:
+                cause = f"cannot write to {ranks[0][0].run_dir}: {error.strerror}"
+                self._fail(Failure(code=1, cause=cause, retry=False))
+            finally:
+                self._outcome.seconds = time.monotonic() - self._watchdog.started
+                self._end(guardian)
+        self._outcome.reports = {rank.number: rank.reports for rank in self._ranks}
+        return self._outcome
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
+            numbers.append(signal.SIGHUP)
+        before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
+
+    def _pump(self, timeout: float) -> bool:
+        ready = self._selector.select(timeout)
+        for key, _ in ready:
+            if not key.data.read(key.fd, self._on_event):
+                self._selector.unregister(key.fd)
+        return bool(ready)
+
+    def _pump_for(self, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not until():
+            self._pump(_TICK_SECONDS)
+
+    def _on_event(self, rank: Rank, event: dict[str, Any]) -> None:
+        if event["event"] == "done":
+            self._finished(rank.number)
+        self.on_event(rank.number, event)
+
+    def _finished(self, number: int) -> None:
+        if number not in self._watchdog.finished:
+            self._watchdog.finished[number] = time.monotonic()
+            self.peers.post(done=number)
+
+    def _watch(self) -> None:
+        while self._outcome.failure is None:
+            # A rank whose pipes have closed is about to be gone, so do not sleep a whole tick.
+            self._pump(_TICK_SECONDS if self._selector.get_map() else 0.002)
+            over = all([rank.has_exited() for rank in self._ranks])  # noqa: C419 (asks every rank)
+            self._hear_peers()
+            while self._signals:
+                self._stop(self._signals.pop(0), repeated=True)
+            if self._kill_at is None:
+                self._look_for_failure()
+            elif not over and time.monotonic() > self._kill_at:
+                say("killing the ranks that have not stopped")
+                return
+            if over:
+                return
+
+    def _hear_peers(self) -> None:
+        for notice in self.peers.notices():
+            if "done" in notice:
+                self._watchdog.finished.setdefault(notice["done"], time.monotonic())
+            elif "stop" in notice:
+                self._stop(notice["stop"], repeated=False)
+            elif self._kill_at is None:
+                if notice["hang"]:
+                    self._dump_stacks()
+                self._outcome.failure = Failure(**notice["failure"])
+        if lost := self.peers.lost():
+            raise lost
+
+    def _stop(self, number: int, repeated: bool) -> None:
+        """A second Ctrl-C kills. A second SIGTERM does not: schedulers send it to every process."""
+        if self._kill_at is not None:
+            if repeated and number == signal.SIGINT:
+                self._kill_at = 0
+            return
+        self._outcome.stopped_by = number
+        self._kill_at = time.monotonic() + self.launch.stop_seconds
+        self.peers.post(stop=number)
+        say(
+            f"{signal.Signals(number).name}: stopping the ranks; Ctrl-C, or "
+            f"{self.launch.stop_seconds:g} s, kills them"
+        )
+        interrupt = self._script and number == signal.SIGINT
+        for rank in self._ranks:
+            rank.signal(signal.SIGINT if interrupt else signal.SIGTERM)
+            rank.signal(signal.SIGCONT)
+
+    def _failure_of(self, rank: Rank) -> Failure | None:
+        log = f"(log: {rank.log})"
+        if failed := rank.reports.get("failed"):
+            return Failure(
+                code=failed["code"],
+                cause=f"rank {rank.number} {failed['what']} {log}",
+                details=failed["details"] or self._tail(rank),
+                time=failed["time"],
+                retry=failed["code"] != 2,
+            )
+        if rank.code == 0:
+            self._finished(rank.number)
+        if not rank.code:
+            return None
+        how = of_signal(-rank.code) if rank.code < 0 else f"exited with code {rank.code}"
+        return Failure(
+            code=128 - rank.code if rank.code < 0 else rank.code,
+            cause=f"rank {rank.number} {how} {log}",
+            details=self._tail(rank),
+            # JAX aborts a rank whose peer has died, so an abort may be an echo.
+            time=time.time() - 0.5 if rank.code == -signal.SIGABRT else 0,
+        )
+
+    @staticmethod
+    def _tail(rank: Rank) -> str:
+        return "\n".join(rank.tail.decode(errors="replace").splitlines()[-_TAIL_LINES:])
+
+    def _look_for_failure(self) -> None:
+        if any(map(self._failure_of, self._ranks)):
+            # A killed rank's sockets close before its status is there to read; let both arrive.
+            self._pump_for(0.2, until=lambda: bool(self._signals))
+            if self._signals:  # the whole job was signalled, and a rank was quicker than we
+                return
+            for rank in self._ranks:
+                rank.has_exited()
+            failures = [failure for failure in map(self._failure_of, self._ranks) if failure]
+            first = min(failures, key=lambda failure: failure.time)
+            left = [r.number for r in self._ranks if r.code == 0 and "done" not in r.reports]
+            if left:
+                first = replace(first, cause=f"rank {left[0]} exited early, and then {first.cause}")
+            self._fail(first)
+            failed = [rank for rank in self._ranks if "failed" in rank.reports]
+            self._pump_for(_LAST_WORDS_SECONDS, until=lambda: all(r.has_exited() for r in failed))
+        elif complaint := self._watchdog.complaint():
+            where = "above" if self.echo else "in the logs"
+            self._fail(Failure(code=124, cause=f"{complaint}; the stacks are {where}"), hang=True)
+            self._dump_stacks()
+
+    def _fail(self, failure: Failure, hang: bool = False) -> None:
+        self._outcome.failure = failure
+        self.peers.post(failure=asdict(failure), hang=hang)
+
+    def _dump_stacks(self) -> None:
+        for rank in self._ranks:
+            if "beat" in rank.reports:  # before that, the signal has no handler
+                rank.signal(STACK_SIGNAL)
+            rank.signal(signal.SIGCONT)
+        self._pump_for(_STACK_SECONDS, until=lambda: False)
+
+    def _end(self, guardian: Guardian) -> None:
+        for rank in self._ranks:
+            rank.signal(signal.SIGKILL, group=True)
+        guardian.dismiss()
+        with contextlib.suppress(OSError):
+            self._pump_for(1.0, until=lambda: not self._selector.get_map())
+        self._selector.close()
+        for rank in self._ranks:
+            rank.close()

@@ -1,0 +1,70 @@
+"""Folders and files that jaxrig writes."""
+
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from jaxrig.errors import UsageError
+
+
+def cache_dir() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("JAXRIG_CACHE_DIR") or Path(home, "jaxrig")).absolute()
+
+
+def writable_dir(path: str | Path, key: str) -> Path:
+    """Make the folder and prove that it takes data. `key` is the setting that moves it."""
+    folder = Path(path).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {folder}: {error.strerror}",
+            remedy=f"free space or fix its owner (this is user {os.getuid()}), or set {key}",
+        ) from None
+    return folder
+
+
+def new_run_dir(kind: str) -> Path:
+    """A folder of its own under outputs/, even for two jobs that start in the same second."""
+    stem = writable_dir("outputs", "run_dir") / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folder, number = stem, 1
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            number += 1
+            folder = stem.with_name(f"{stem.name}-{number}")
+
+
+def write_text(path: Path, text: str) -> None:
+    """All or nothing: a reader, or a crash, never sees half a file."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and value - value != 0 else value
+
+
+def to_json(value: Any, indent: int | None = 2) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value) + "\n")

@@ -1,0 +1,1 @@
+"""Compile for GPUs that need not be present, and read the program."""

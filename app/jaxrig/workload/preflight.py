@@ -1,0 +1,62 @@
+"""What the launcher can check of the data and the checkpoint folder before any rank starts."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jaxrig import paths
+from jaxrig.config.schema import Config
+from jaxrig.errors import UsageError
+from jaxrig.workload.data import open_corpus
+
+CHECKPOINT_FORMAT = 1
+MANIFEST = "jaxrig.json"
+_NOT_THE_MODEL = ("name", "remat", "attention", "unroll")  # how it is computed, not what it is
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """What a checkpoint belongs to."""
+    model = {f"model.{k}": v for k, v in asdict(config.model).items() if k not in _NOT_THE_MODEL}
+    return {"workload._target_": config.workload["_target_"]} | (model if config.builtin else {})
+
+
+def check_manifest(folder: Path, ours: dict[str, Any]) -> None:
+    """Refuse a folder whose checkpoints differ from `ours` in anything that both state."""
+    remedy = "set checkpoint.dir to another folder, or run the model that wrote it"
+    if not any(entry.name.isdigit() for entry in folder.iterdir()):
+        return
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        found, theirs = manifest["format"], manifest["identity"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{folder} holds checkpoints without a readable {MANIFEST}", remedy=remedy
+        ) from None
+    if found != CHECKPOINT_FORMAT:
+        raise UsageError(
+            f"{folder} has checkpoint format {found}, and this jaxrig reads {CHECKPOINT_FORMAT}",
+            remedy="upgrade jaxrig",
+        )
+    for key in ours:
+        if key in theirs and ours[key] != theirs[key]:
+            there, here = theirs[key], ours[key]
+            if isinstance(here, dict):
+                key = next(k for k in here | there if here.get(k) != there.get(k))
+                there, here = there.get(key), here.get(key)
+            raise UsageError(
+                f"{folder} holds checkpoints of a different model: {key} is {there} there, "
+                f"and {here} here",
+                remedy=remedy,
+            )
+
+
+def check(config: Config) -> None:
+    if config.builtin:
+        corpus = open_corpus(config)
+        for number in range(8):  # a wrong vocabulary shows at once; the ranks check the rest
+            corpus.sequence(number)
+    if config.checkpoint.dir is not None:
+        check_manifest(
+            paths.writable_dir(config.checkpoint.dir, "checkpoint.dir"), identity(config)
+        )

@@ -1,0 +1,91 @@
+# Every key and its default. Override any of them on the command line: train.steps=500
+defaults:
+  - _self_
+  - gpu: auto # by NVML; or cpu, or a file of gpu/
+  - xla: auto
+  - nccl: auto
+  - precision: auto
+  - model: auto
+  - parallel: auto
+  - workload: transformer
+
+run_dir: null # default: a new folder under outputs/
+profile: false # write a JAX trace of a few steady steps to run_dir/profile
+env: {} # single variables for the ranks: ++env.NAME=value
+
+xla:
+  flags: {} # single flags: ++xla.flags.xla_gpu_name=value
+  layer_parameters: null # sizes the combine thresholds; default: from the model
+  options: {} # filled by xla=
+
+nccl:
+  options: {} # filled by nccl=
+
+model:
+  rope_theta: 10000.0
+  # What a layer keeps for the backward pass: none (recompute nothing), matmuls (keep matmul and
+  # attention outputs), attention (keep only that), full (recompute all). auto: the most that fits.
+  remat: auto
+  attention: auto # cudnn (flash) where the GPU and dtype allow it, else xla (unfused)
+  unroll: 1 # layers per iteration of the layer loop
+
+parallel: # devices per mesh axis; the axis that parallel= names takes what is left
+  dp: null
+  fsdp: null
+  tp: null
+  pp: null
+  microbatches: null # for pp; default: up to 4 per stage
+
+launch:
+  mode: per_gpu # or per_node: one process with all of the host's devices
+  processes: null # devices to use on this host; default: all GPUs, or 2 on CPU
+  nodes: null # these three are read from Slurm or Open MPI where unset
+  node_rank: null
+  coordinator: null # host:port of node 0
+  scheduler: auto # none: ignore Slurm's and Open MPI's variables
+  restarts: 0 # how often a failed job is started again
+  join_seconds: 300 # how long to wait for a host or a rank to join
+  stall_seconds: 1800 # end the job when a rank makes no progress for this long; 0: never
+  exit_seconds: 120 # the same limit, once another rank has finished; 0: never
+  stop_seconds: 100 # from SIGTERM or Ctrl-C to SIGKILL
+  host_seconds: 30 # a host that is silent for this long is lost
+  bind_cpus: true # keep each rank on the CPUs near its GPU
+  compile_cache: true # where it is safe
+
+train:
+  steps: 200
+  batch_per_device: 2 # sequences; the global batch is this times the number of devices
+  seq_len: 4096
+  seed: 0
+  learning_rate: 3.0e-4
+  warmup_steps: 20
+  decay_steps: null # cosine decay to a tenth over this many steps; default: constant
+  weight_decay: 0.1
+  clip_norm: 1.0 # 0: no clipping
+
+data:
+  path: null # a file, folder or glob of text, .npy or .bin; default: Python's library source
+  synthetic: false # random tokens
+  dtype: uint16 # of the tokens in .bin files
+
+checkpoint:
+  dir: null # save here, and resume from here
+  every: 100 # steps
+  keep: 3
+
+target: # for plan and tune
+  gpu: null # default: this host's GPU, else h100
+  count: null # default: this host's count, else 8
+  per_host: 8
+
+bench:
+  trials: 6 # fresh launches per arm
+  steps: 10 # timed steps per trial
+  warmup: 3 # untimed steps after the one that compiles
+  timeout_seconds: 900 # per trial
+  confidence: 0.95 # over all arms together
+  min_effect: 0.005 # a smaller difference is no_difference, however certain
+  ceilings: false # measure matmul and collective ceilings instead of comparing arms
+  # What a script prints. Group 1 is the number; group 2, if any, is its unit (s, ms or us).
+  step_pattern: '(?i)\bstep[ _-]?(?:time|seconds)["'']?\s*[=:]?\s*(\d*\.?\d+(?:e[-+]?\d+)?)(?:\s*(ms|us|µs|s)\b)?'
+  loss_pattern: '(?i)\bloss["'']?\s*[=:]?\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf))'

@@ -1,0 +1,2 @@
+# NCCL's own defaults: no variable is set.
+env: {}

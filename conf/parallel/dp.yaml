@@ -1,0 +1,2 @@
+# Data parallel: every device holds all weights, and gradients are all-reduced.
+fill: dp

@@ -1,0 +1,2 @@
+# fsdp inside each host and dp across hosts: only gradient shards cross the network.
+fill: hsdp

@@ -1,0 +1,2 @@
+# Pipeline parallel: consecutive layers form stages, fed with microbatches.
+fill: pp

@@ -1,0 +1,12 @@
+#!/bin/sh
+# Rewrites the pins in this folder from pyproject.toml and jax.in. Needs uv.
+set -eu
+cd "$(dirname "$0")"
+pins() {
+    uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+        --constraints jax.in ../pyproject.toml "$@"
+}
+pins > runtime.txt
+for extra in cuda12 cuda13 dev; do
+    pins --constraints runtime.txt --extra "$extra" | grep -vxFf runtime.txt > "$extra.txt"
+done
