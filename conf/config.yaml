@@ -82,10 +82,16 @@ bench:
   trials: 6 # fresh launches per arm
   steps: 10 # timed steps per trial
   warmup: 3 # untimed steps after the one that compiles
-  timeout_seconds: 900 # per trial
+  timeout_seconds: 600 # per trial
   confidence: 0.95 # over all arms together
   min_effect: 0.005 # a smaller difference is no_difference, however certain
   ceilings: false # measure matmul and collective ceilings instead of comparing arms
   # What a script prints. Group 1 is the number; group 2, if any, is its unit (s, ms or us).
   step_pattern: '(?i)\bstep[ _-]?(?:time|seconds)["'']?\s*[=:]?\s*(\d*\.?\d+(?:e[-+]?\d+)?)(?:\s*(ms|us|µs|s)\b)?'
   loss_pattern: '(?i)\bloss["'']?\s*[=:]?\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf))'
+
+tune:
+  name: tuned # the winner becomes presets/xla/<name>.yaml
+  seconds: 1800 # the time budget
+  remat: false # also try what a layer recomputes, and unrolling
+  layout: false # also try other layouts

@@ -19,6 +19,7 @@ from jaxrig.config.overrides import (
     FLAG_PREFIX,
     Override,
     Overrides,
+    merged,
     names_in,
     value_of,
 )
@@ -131,6 +132,17 @@ def _check_formats(plain: dict[str, Any]) -> None:
 
 
 def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
+    config = _compose(overrides, generation, memory_bytes)
+    # A tuned preset may set other keys too. The command line still wins.
+    preset = [
+        Override(key, str(value))
+        for option in config.xla.options.values()
+        for key, value in option.overrides.items()
+    ]
+    return _compose(merged(preset, overrides), generation, memory_bytes) if preset else config
+
+
+def _compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
     words = list(_group_words(overrides, generation, memory_bytes))
     words += [str(o) for o in overrides if not o.is_text and o.key not in groups.GROUPS]
     if groups.presets_dir().is_dir():

@@ -1,6 +1,7 @@
 """The types and limits of every config key. Defaults and meanings are in conf/config.yaml."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,7 @@ class Option:
     env: dict[str, Any] = field(default_factory=dict)
     rules: dict[str, Rule] = field(default_factory=dict)
     gpu_tuning: bool = True  # false drops the gpu group's flags and variables
+    overrides: dict[str, Any] = field(default_factory=dict)  # other config keys, in a preset
     format: int = 1
     tuned: dict[str, Any] = field(default_factory=dict)  # where `jaxrig tune` found it
 
@@ -246,6 +248,21 @@ class BenchConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TuneConfig:
+    name: str
+    seconds: float
+    remat: bool
+    layout: bool
+
+    def __post_init__(self) -> None:
+        _at_least(1, "tune", self, "seconds")
+        if not re.fullmatch(r"[A-Za-z]\w*", self.name, re.ASCII):
+            raise UsageError(
+                f"tune.name is {self.name!r}", remedy="use a letter, then letters, digits and _"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     gpu: GpuConfig
     xla: XlaConfig
@@ -260,6 +277,7 @@ class Config:
     checkpoint: CheckpointConfig
     target: TargetConfig
     bench: BenchConfig
+    tune: TuneConfig
     env: dict[str, Any]
     run_dir: str | None
     profile: bool

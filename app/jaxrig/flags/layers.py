@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrig.config.layout import axis_sizes
-from jaxrig.config.schema import Config, Option, Rule
+from jaxrig.config.schema import Config, Option
 from jaxrig.errors import UsageError, closest
 from jaxrig.flags.environment import COMMAND_LINE, Layer, user_layer
 from jaxrig.hardware.inventory import Shape
@@ -20,13 +20,14 @@ def facts(config: Config, shape: Shape, script: bool) -> dict[str, Any]:
         "hosts": "one" if shape.hosts == 1 else "many",
         "devices": "one" if shape.devices == 1 else "many",
         "nvlink": shape.nvlink,
+        "precision": config.precision.name,
         "workload": "script" if script else "builtin" if config.builtin else "custom",
         **{axis: size > 1 for axis, size in axis_sizes(config.parallel).items()},
     }
 
 
-def _holds(rule: Rule, known: Mapping[str, Any], origin: str) -> bool:
-    for fact in rule.when.keys() - known.keys():
+def holds(when: Mapping[str, Any], known: Mapping[str, Any], origin: str) -> bool:
+    for fact in when.keys() - known.keys():
         raise UsageError(
             f"a rule of {origin} asks about {fact!r}",
             closest=closest(fact, known),
@@ -34,7 +35,7 @@ def _holds(rule: Rule, known: Mapping[str, Any], origin: str) -> bool:
         )
     return all(
         known[fact] in (wanted if isinstance(wanted, list) else [wanted])
-        for fact, wanted in rule.when.items()
+        for fact, wanted in when.items()
     )
 
 
@@ -66,7 +67,7 @@ def _option_layers(
         origin = f"{group}={name}"
         yield from _layers(origin, option.flags, option.env, sizes)
         for rule in option.rules.values():
-            if _holds(rule, known, origin):
+            if holds(rule.when, known, origin):
                 because = f"{origin} ({rule.why})" if rule.why else origin
                 yield from _layers(because, rule.flags, rule.env, sizes)
 

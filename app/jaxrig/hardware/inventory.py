@@ -58,7 +58,7 @@ def joined_by_nvlink(gpus: tuple[Gpu, ...]) -> bool:
 
 
 def visible(gpus: tuple[Gpu, ...], listed: str | None) -> tuple[tuple[Gpu, ...], str | None]:
-    """The GPUs that CUDA sees under this CUDA_VISIBLE_DEVICES, and why the list was cut, if it was."""
+    """The GPUs that CUDA sees under this CUDA_VISIBLE_DEVICES, and why it cut the list short."""
     if listed is None:
         return gpus, None
     seen: list[Gpu] = []

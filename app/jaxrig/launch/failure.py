@@ -15,7 +15,7 @@ _REMEDIES = {
     r"NCCL (operation|WARN|error)|nccl\w+Error": (
         "NCCL failed: run `jaxrig doctor`, then try nccl=no_p2p; ++env.NCCL_DEBUG=INFO tells more"
     ),
-    r"SIGKILL": "if nobody killed it, the host ran out of memory: see dmesg or the container's limit",
+    r"SIGKILL": "if nobody killed it, the host ran out of memory: see dmesg and its limits",
     r"No space left on device": "free space, or set run_dir or checkpoint.dir to another disk",
 }
 _ONE_PROCESS = r"addressable|process local|but only \d+ XLA devices|same on each process"
@@ -50,3 +50,10 @@ def report(failure: Failure, script_per_gpu: bool) -> str:
     if advice := remedy(failure, script_per_gpu):
         lines.append(f"remedy: {advice}")
     return "\n".join(filter(None, lines))
+
+
+def last_error(log: str) -> str:
+    """The line of a log that best says what went wrong."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    telling = (line for line in reversed(lines) if re.match(r"F\d{4} |[\w.]*(Error|error:)", line))
+    return re.sub(r"^F\d{4} .*?\] ", "", next(telling, lines[-1] if lines else "no output"))[:400]

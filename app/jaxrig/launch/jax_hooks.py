@@ -91,7 +91,7 @@ def _watch_backend(spec: RankSpec, on_backend: Callable[[], None]) -> None:
         on_backend()
         own_count = (
             "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-            or jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
+            or jax.config.jax_num_cpu_devices >= 0
         )
         if spec.platform == "cpu" and not own_count:
             jax.config.update("jax_num_cpu_devices", len(spec.local_devices))

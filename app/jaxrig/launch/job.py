@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from jaxrig import paths
-from jaxrig.config import sizing
+from jaxrig.config import presets, sizing
 from jaxrig.config.overrides import Overrides, value_of
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
@@ -63,7 +63,13 @@ def settings(
         return sizing.layer_sizes(config, count), basis
 
     known = layers.facts(config, shape, script)
-    return config, merge(layers.layers(config, known, sizes, environ))
+    environment = merge(layers.layers(config, known, sizes, environ))
+    notes = (
+        *environment.notes,
+        *_notes(config, shape, environment),
+        *presets.misfits(config, shape),
+    )
+    return config, replace(environment, notes=notes)
 
 
 def _platforms(environment: Environment, on_gpu: bool) -> str:
@@ -133,11 +139,7 @@ def prepare(site: Site, overrides: Overrides, script: tuple[str, ...] = ()) -> J
     if gpus:
         why = "jaxrig (the GPUs in use, by UUID)"
         fixed["CUDA_VISIBLE_DEVICES"] = Setting(",".join(placement.visible), why)
-    environment = replace(
-        environment,
-        variables=environment.variables | fixed,
-        notes=(*environment.notes, *_notes(config, shape, environment)),
-    )
+    environment = replace(environment, variables=environment.variables | fixed)
     return Job(
         config=config,
         shape=shape,

@@ -82,7 +82,7 @@ class Progress:
             self.shown = time.monotonic()
             figures = describe_rates(self.job, rates(self.job, self.ready, seconds))
             say(
-                f"step {step:>{len(str(total))}}/{total}  loss {loss:.4f}  {units.seconds(seconds)}  "
+                f"step {step}/{total}  loss {loss:.4f}  {units.seconds(seconds)}  "
                 + (figures if event["steady"] else "(warming up)")
             )
 

@@ -51,7 +51,7 @@ class Checkpoints:
         if hasattr(self.workload, "seek"):
             self.workload.seek(self.saved, restored["data"]["position"])
         structure = jax.tree.structure(self.workload.state_shapes)
-        return structure.unflatten(restored["state"][name] for name in self.shapes)
+        return jax.tree.unflatten(structure, [restored["state"][name] for name in self.shapes])
 
     def save(self, step: int, state: Any) -> None:
         """Returns once the state is copied to the host; the writing goes on behind the steps."""

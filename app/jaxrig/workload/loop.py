@@ -49,7 +49,7 @@ class Loop:
             self.step = compiled
         self.seconds: deque[float] = deque(maxlen=max(_RECENT_STEPS, config.bench.steps))
         self.losses: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self.warmup_seconds = 0.0
+        self.warmup_seconds = self._clock = 0.0
         self.state: Any = None
         channel.emit(
             "ready",
@@ -138,7 +138,7 @@ def train(spec: RankSpec) -> None:
         yield from loop.profiled(numbers[before : before + _PROFILE_STEPS])
         yield from loop.steps(numbers[before + _PROFILE_STEPS :])
 
-    preemptible = checkpoints and jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
+    preemptible = checkpoints and jax.config.jax_enable_preemption_service
     for done in schedule(range(done + 1, config.train.steps + 1)):  # noqa: B020
         if preemptible and multihost_utils.reached_preemption_sync_point(done):
             break

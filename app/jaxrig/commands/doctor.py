@@ -1,0 +1,120 @@
+"""`jaxrig doctor`: is this host ready; each problem with its remedy."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxrig import paths
+from jaxrig.cli import Invocation
+from jaxrig.config.overrides import Overrides, single
+from jaxrig.errors import UsageError
+from jaxrig.flags import installed
+from jaxrig.hardware import checks, cuda
+from jaxrig.hardware.checks import Finding
+from jaxrig.launch import failure
+from jaxrig.launch.job import prepare
+from jaxrig.launch.launcher import launch
+from jaxrig.launch.site import Site, check_runnable, hardware, joined, survey
+
+COLLECTIVE = "jaxrig.workload.ceilings:check"
+_COLLECTIVE_SECONDS = 180
+
+
+def _problem(topic: str, error: UsageError) -> Finding:
+    text, _, remedy = str(error).rpartition("\n  remedy:")
+    return Finding(
+        "problem", topic, " ".join((text or remedy).split()), remedy.strip() if text else None
+    )
+
+
+def _driver(site: Site) -> Iterator[Finding]:
+    try:
+        check_runnable(site)
+    except UsageError as error:
+        yield _problem("driver", error)
+    else:
+        if site.inventory.gpus:
+            text = f"{site.inventory.driver} suits JAX's CUDA {cuda.installed_build()} build"
+            yield Finding("ok", "driver", text)
+
+
+def _folders(site: Site) -> Iterator[Finding]:
+    config = site.config
+    wanted = {"run_dir": config.run_dir or "outputs", "checkpoint.dir": config.checkpoint.dir}
+    wanted["JAXRIG_CACHE_DIR"] = str(paths.cache_dir())
+    for key, folder in wanted.items():
+        try:
+            if folder is not None:
+                yield Finding("ok", "folders", f"{paths.writable_dir(folder, key)} is writable")
+        except UsageError as error:
+            yield _problem("folders", error)
+
+
+def _flags(site: Site) -> Iterator[Finding]:
+    try:
+        environment = prepare(site, site.overrides).environment
+    except UsageError as error:
+        yield _problem("settings", error)
+        return
+    for note in environment.notes:
+        yield Finding("warning", "settings", note, "change it where it is set")
+    text = f"XLA in jaxlib {installed.jaxlib_version()} accepts all {len(environment.flags)} flags"
+    yield Finding("ok", "settings", text)
+
+
+def _collective(overrides: Overrides) -> Finding:
+    try:
+        with joined(overrides) as site, tempfile.TemporaryDirectory() as folder:
+            job = prepare(site, overrides)
+            outcome = launch(
+                site, job, COLLECTIVE, Path(folder), echo=False, limit_seconds=_COLLECTIVE_SECONDS
+            )
+    except UsageError as error:
+        return _problem("collective", error)
+    if outcome.stopped_by:
+        raise KeyboardInterrupt
+    if failed := outcome.failure:
+        text = f"{failed.cause.split(' (')[0]}: {failure.last_error(failed.details)}"
+        fallback = "try nccl=no_p2p; `jaxrig run train.steps=1` shows the ranks' output"
+        return Finding("problem", "collective", text, failure.remedy(failed, False) or fallback)
+    where = f"{job.shape.devices} {job.platform.upper()} devices"
+    return Finding("ok", "collective", f"an all-reduce over {where} gave the right sums")
+
+
+def _findings(overrides: Overrides) -> Iterator[Finding]:
+    environ, site, gpus = os.environ, None, 1
+    try:
+        hardware(overrides, environ)
+    except UsageError as error:
+        yield _problem("GPUs", error)
+    else:
+        site = survey(overrides)
+        gpus = len(site.inventory.gpus)
+        yield from checks.gpus(site.inventory)
+        yield from _driver(site)
+        yield from _flags(site)
+        yield from _folders(site)
+    hosts = site.cluster.hosts if site else 1
+    yield checks.shared_memory(uses_nccl=gpus * hosts > 1)
+    yield checks.memlock(gpus > 0, hosts)
+    yield checks.shadowed_libraries(environ, gpus > 0)
+    yield checks.proxies(environ)
+
+
+def _show(finding: Finding) -> Finding:
+    print(f"{finding.level:<8} {finding.topic}: {finding.text}", flush=True)
+    if finding.remedy:
+        print(f"{'':<8} remedy: {finding.remedy}")
+    return finding
+
+
+def main(invocation: Invocation) -> int:
+    overrides = single(invocation.overrides)
+    problems = [f for f in map(_show, _findings(overrides)) if f.level == "problem"]
+    if any(problem.topic in ("GPUs", "driver", "settings") for problem in problems):
+        _show(Finding("skipped", "collective", "ranks cannot start until the above is fixed"))
+    elif (collective := _show(_collective(overrides))).level == "problem":
+        problems.append(collective)
+    print(f"not ready: {len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "ready")
+    return 1 if problems else 0

@@ -1,0 +1,43 @@
+"""`jaxrig plan`: compile for GPUs that need not be present."""
+
+import os
+
+from jaxrig import paths
+from jaxrig.bench import arms
+from jaxrig.cli import Invocation
+from jaxrig.errors import say, warn
+from jaxrig.hardware import cuda
+from jaxrig.launch.agreement import versions
+from jaxrig.plan import planner
+from jaxrig.report import page, plan_text
+
+PLAN_FORMAT = 1
+
+
+def main(invocation: Invocation) -> int:
+    environ = dict(os.environ)
+    targets = [
+        planner.resolve(arm, environ) for arm in arms.for_plan(invocation.overrides, environ)
+    ]
+    cuda.require_build("compiling for a GPU")
+    for note in dict.fromkeys(note for target in targets for note in target.environment.notes):
+        warn(note)
+    named = targets[0].config.run_dir
+    run_dir = paths.writable_dir(named, "run_dir") if named else paths.new_run_dir("plan")
+    say(f"compiling {len(targets)} arm{'s' * (len(targets) > 1)}")
+    plans = planner.plan_all(targets, run_dir)
+    result = {
+        "format": PLAN_FORMAT,
+        "estimated": ["step_seconds", "exposed_comm_seconds", "mfu", "to_fit", "timelines"],
+        "versions": versions(),
+        "arms": plans,
+    }
+    paths.write_json(run_dir / "plan.json", result)
+    paths.write_text(run_dir / "plan.html", page.plan(result))
+    if invocation.json:
+        brief = [{key: plan[key] for key in plan if key != "timelines"} for plan in plans]
+        print(paths.to_json(result | {"arms": brief}))
+    else:
+        plan_text.show(result)
+    say(f"page: {run_dir / 'plan.html'}")
+    return 1 if all(plan["error"] for plan in plans) else 0

@@ -1,0 +1,78 @@
+"""Tuned presets: the file that `jaxrig tune` writes, and whether one suits this job."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxrig import paths
+from jaxrig.config import groups
+from jaxrig.config.compose import PRESET_FORMAT
+from jaxrig.config.schema import Config
+from jaxrig.errors import UsageError
+from jaxrig.flags.installed import jaxlib_version
+from jaxrig.hardware.inventory import Shape
+
+
+def circumstances(config: Config, shape: Shape) -> dict[str, Any]:
+    """What a tuned result depends on."""
+    return {
+        "gpu": shape.gpu_name or config.gpu.name,
+        "devices": shape.devices,
+        "hosts": shape.hosts,
+        "jaxlib": jaxlib_version(),
+        "model": config.model.name if config.builtin else config.workload["_target_"],
+    }
+
+
+def misfits(config: Config, shape: Shape) -> Iterator[str]:
+    for name, option in config.xla.options.items():
+        now = circumstances(config, shape) if option.tuned else {}
+        changed = [
+            f"{key} {option.tuned[key]} (now {value})"
+            for key, value in now.items()
+            if option.tuned.get(key, value) != value
+        ]
+        if changed:
+            yield f"xla={name} was tuned for {', '.join(changed)}; it may not be the best here"
+
+
+def path_for(name: str) -> Path:
+    """Checked before the search, so that a winner is never lost for want of a place."""
+    if name in groups.options("xla", groups.packaged_dir()):
+        raise UsageError(f"xla={name} is a built-in option", remedy="choose another tune.name")
+    return paths.writable_dir(groups.presets_dir() / "xla", "JAXRIG_PRESETS") / f"{name}.yaml"
+
+
+def _literal(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Out of reach of OmegaConf's ${...}."""
+    return {
+        name: re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        for name, value in values.items()
+    }
+
+
+class _Quoted(yaml.SafeDumper):
+    """OmegaConf reads more as a number than PyYAML does (1e9), so all text is quoted."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        plain = re.fullmatch(r"[A-Za-z_][\w.]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
+
+
+_Quoted.add_representer(str, _Quoted.represent_text)
+
+
+def write(path: Path, **sections: Mapping[str, Any]) -> Path | None:
+    """Returns where an earlier preset of that name was moved to."""
+    body: dict[str, Any] = {"format": PRESET_FORMAT, "gpu_tuning": False}
+    body |= {name: _literal(values) for name, values in sections.items()}
+    earlier = None
+    if path.exists():
+        names = (path.with_suffix(f".yaml.{number}") for number in range(1, 10**6))
+        earlier = path.rename(next(name for name in names if not name.exists()))
+    text = yaml.dump(body, Dumper=_Quoted, sort_keys=False, width=1000)
+    paths.write_text(path, f"# Written by `jaxrig tune`. Use it with xla={path.stem}.\n{text}")
+    return earlier

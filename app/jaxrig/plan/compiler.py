@@ -1,0 +1,64 @@
+"""Compile in a child process: XLA reads its flags once, and may abort."""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxrig.config.schema import Config
+from jaxrig.errors import UsageError
+from jaxrig.flags.environment import Environment
+from jaxrig.hardware.catalog import GpuModel
+from jaxrig.hardware.inventory import Shape
+from jaxrig.launch.failure import last_error, of_signal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    config: Config
+    shape: Shape
+    gpu: GpuModel | None  # None: for CPU devices
+    compile: bool = True
+    dump: Path | None = None  # where to keep the program's text
+
+
+def ask(request: Request, environ: Mapping[str, str]) -> dict[str, Any]:
+    """The worker's answer, or `error`. Either comes with the worker's `log`."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "jaxrig.plan.worker", str(result)],
+            input=pickle.dumps(request),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
+            check=False,
+        )
+        log = child.stdout.decode(errors="replace")
+        if not result.exists():
+            how = of_signal(-child.returncode) if child.returncode < 0 else "failed"
+            return {"error": f"the compiler {how}: {last_error(log)}", "log": log}
+        answer = json.loads(result.read_text())
+    if "refused" in answer:
+        raise UsageError(answer["refused"])
+    rematerialized = len(re.findall("Involuntary full rematerialization", log))
+    return answer | {"log": log, "involuntary_rematerializations": rematerialized}
+
+
+def layer_parameters(config: Config, shape: Shape) -> int | None:
+    """Of a user's Workload, which only a process with JAX can build."""
+    request = Request(config=config, shape=shape, gpu=None, compile=False)
+    answer = ask(request, Environment({}, {}).applied_to(os.environ))
+    if "error" in answer:
+        raise UsageError(
+            f"cannot build {config.workload['_target_']}: {last_error(answer['log'])}",
+            remedy="fix the workload, or give its layer size as xla.layer_parameters",
+        )
+    return answer["layer_parameters"]

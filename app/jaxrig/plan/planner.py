@@ -1,0 +1,231 @@
+"""From an arm to its plan: the target, its settings, the compile, and what the result means."""
+
+import ctypes
+import math
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jaxrig import paths
+from jaxrig.bench.arms import Arm
+from jaxrig.config import layout, sizing
+from jaxrig.config.compose import chosen, compose
+from jaxrig.config.overrides import value_of
+from jaxrig.config.schema import Config
+from jaxrig.errors import UsageError, say
+from jaxrig.flags import installed
+from jaxrig.flags.environment import MEMORY_FRACTION, Environment
+from jaxrig.hardware import catalog, nvml
+from jaxrig.hardware.catalog import GpuModel
+from jaxrig.hardware.inventory import Shape, usable
+from jaxrig.launch.job import settings
+from jaxrig.plan import compiler
+
+_MOST_COMPILERS = 4
+_MOST_FRACTION = 0.92  # NCCL and the CUDA context need the rest
+_RUN_TIME_FLAG = re.compile(r"command_buffer|nccl|autotun|priority_async|pgle_accuracy|thread")
+_DEVICELESS_CUDNN = (
+    " --xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """An arm, resolved for the hardware that it is planned for."""
+
+    name: str
+    config: Config
+    shape: Shape
+    gpu: GpuModel | None  # None: the CPU
+    environment: Environment
+    environ: Mapping[str, str]
+
+
+def _this_host(environ: Mapping[str, str]) -> tuple[str, int]:
+    gpus = usable(nvml.detect(), environ).gpus
+    if not gpus:
+        return "h100", 8
+    if (key := catalog.identify(gpus[0].name)) is None:
+        raise UsageError(
+            f"{gpus[0].name} is not in the GPU catalog",
+            remedy=f"set target.gpu to one of {', '.join(catalog.CATALOG)}",
+        )
+    return key, len(gpus)
+
+
+def resolve(arm: Arm, environ: Mapping[str, str]) -> Target:
+    key, count = value_of(arm.overrides, "target.gpu"), 8
+    if key is None:
+        key, count = _this_host(environ)
+    gpu = catalog.lookup(key)
+    generation = catalog.generation(gpu.capability)
+    assert generation is not None
+    if (asked := chosen(arm.overrides, "gpu")) not in ("auto", generation):
+        raise UsageError(
+            f"gpu={asked}, but the target is {gpu.name}, which is {generation}",
+            remedy="leave gpu= out, and choose the GPU with target.gpu",
+        )
+    config = compose(arm.overrides, generation, gpu.memory_bytes)
+    count = config.target.count or count
+    per_host = min(count, config.target.per_host)
+    if count % per_host:
+        raise UsageError(
+            f"target.count={count} is not a whole number of hosts with {per_host} GPUs",
+            remedy="change target.count or target.per_host",
+        )
+    shape = Shape(
+        hosts=count // per_host,
+        per_host=per_host,
+        nvlink=gpu.nvlinks > 0 and per_host > 1,
+        gpu_name=gpu.name,
+        memory_bytes=gpu.memory_bytes,
+    )
+    environ = arm.environ(environ)
+    config, environment = settings(config, shape, arm.overrides, False, environ)
+    return Target(
+        name=arm.name, config=config, shape=shape, gpu=gpu, environment=environment, environ=environ
+    )
+
+
+def _has_libcuda() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
+    config = target.config
+    request = compiler.Request(config=config, shape=target.shape, gpu=target.gpu, dump=dump)
+    environ = target.environment.applied_to(target.environ)
+    version = installed.jaxlib_version()
+    flash = config.builtin and config.model.attention == "cudnn"
+    if not flash or tuple(map(int, re.findall(r"\d+", version)[:2])) < (0, 12):
+        return compiler.ask(request, environ), []
+    missing = "there is no libcuda.so.1 here"
+    if _has_libcuda():
+        flags = environ["XLA_FLAGS"] + _DEVICELESS_CUDNN
+        answer = compiler.ask(request, environ | {"XLA_FLAGS": flags})
+        if "error" not in answer:
+            return answer, []
+        missing = answer["error"]
+    unfused = replace(config, model=replace(config.model, attention="xla"))
+    return compiler.ask(replace(request, config=unfused), environ), [
+        f"planned with UNFUSED attention, so memory and time are above a real run's: without a "
+        f"GPU, jaxlib {version} needs cuDNN 9.23 and a real libcuda.so.1 for flash attention, and "
+        f"{missing}. jax 0.11.2 needs neither"
+    ]
+
+
+def _ways_to_fit(target: Target, peak: int, state: int, limit: float) -> list[str]:
+    """By scaling the compiled peak with `sizing`'s arithmetic, so these are estimates."""
+    assert target.gpu is not None
+    config, memory = target.config, target.gpu.memory_bytes
+    ways = []
+    if peak <= _MOST_FRACTION * memory:
+        ways.append(f"++env.{MEMORY_FRACTION}={min(peak / memory + 0.02, _MOST_FRACTION):.2f}")
+    if not config.builtin:
+        return [*ways, "a smaller batch" if state < limit else "sharding the state over more GPUs"]
+    scale = peak / sizing.rough_peak_bytes(config, config.model.remat)
+
+    def fits(changed: Config, remat: str) -> bool:
+        return scale * sizing.rough_peak_bytes(changed, remat) <= limit
+
+    if remat := next((r for r in ("matmuls", "attention", "full") if fits(config, r)), None):
+        ways.append(f"model.remat={remat}")
+    for rows in range(config.train.batch_per_device - 1, 0, -1):
+        if fits(
+            replace(config, train=replace(config.train, batch_per_device=rows)), config.model.remat
+        ):
+            ways.append(f"train.batch_per_device={rows}")
+            break
+    sizes = layout.axis_sizes(config.parallel)
+    for factor in (2**power for power in range(8)):
+        fsdp = sizes["dp"] * sizes["fsdp"] * factor
+        if fits(replace(config, parallel=replace(config.parallel, dp=1, fsdp=fsdp)), "full"):
+            count = f"target.count={target.shape.devices * factor} " * (factor > 1)
+            if factor > 1 or sizes["dp"] > 1:
+                ways.append(f"{count}parallel=fsdp model.remat=full")
+            break
+    return ways or ["a shorter train.seq_len, or a smaller model"]
+
+
+def _run_time_settings(environment: Environment) -> dict[str, str]:
+    flags = {n: v for n, v in environment.flag_values.items() if _RUN_TIME_FLAG.search(n)}
+    variables = environment.variable_values
+    return flags | {n: v for n, v in variables.items() if not n.endswith("_LEVEL")}
+
+
+def _plan(target: Target, stem: Path | None) -> dict[str, Any]:
+    answer, notes = _compile(target, stem.with_suffix(".hlo") if stem else None)
+    log = answer.pop("log")
+    if stem and log:
+        paths.write_text(stem.with_suffix(".log"), log)
+    config, shape, gpu = target.config, target.shape, target.gpu
+    unknown = ("parameters", "peak_bytes", "fits", "step_seconds", "exposed_comm_seconds", "mfu")
+    plan = {"name": target.name, **dict.fromkeys((*unknown, "same_program_as", "error")), **answer}
+    plan |= {
+        "gpu": shape.gpu_name,
+        "devices": shape.devices,
+        "hosts": shape.hosts,
+        "workload": config.model.name if config.builtin else config.workload["_target_"],
+        "precision": config.precision.name,
+        "layout": layout.describe(config.parallel),
+        "remat": config.model.remat if config.builtin else None,
+        "env": target.environment.values(),
+        "flags": target.environment.flag_values,
+        "run_time_only": _run_time_settings(target.environment),
+        "degraded": bool(notes),
+        "caveats": notes + answer.get("caveats", []),
+    }
+    say(f"{target.name}: {plan['error'] or 'compiled in {:.0f} s'.format(plan['compile_seconds'])}")
+    if plan["error"] or gpu is None:
+        return plan
+    fraction = target.environment.variable_values.get(MEMORY_FRACTION, sizing.MEMORY_FRACTION)
+    limit = float(fraction) * gpu.memory_bytes
+    fits = plan["peak_bytes"] <= limit
+    peak, flops = gpu.peak_tflops(config.precision.name), plan["flops_per_step"]
+    return plan | {
+        "attention": plan["attention"] or ("unfused" if config.builtin else None),
+        "limit_bytes": int(limit),
+        "fits": fits,
+        "to_fit": []
+        if fits
+        else _ways_to_fit(target, plan["peak_bytes"], plan["state_bytes"], limit),
+        "mfu": flops / shape.devices / plan["step_seconds"] / 1e12 / peak
+        if flops and peak
+        else None,
+    }
+
+
+def plan_all(
+    targets: Sequence[Target], run_dir: Path | None, deadline: float = math.inf
+) -> list[dict[str, Any]]:
+    """In the order given. An arm whose compile fails has an `error`, and the others go on.
+
+    After `deadline` (of time.monotonic) no further compile starts, and the list is shorter.
+    """
+
+    def in_time(index: int) -> dict[str, Any] | None:
+        if index and time.monotonic() > deadline:
+            return None
+        return _plan(targets[index], run_dir / f"arm-{index}" if run_dir else None)
+
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
+    try:
+        plans = [plan for plan in pool.map(in_time, range(len(targets))) if plan]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    first: dict[tuple[str, str], str] = {}
+    for plan in plans:
+        if not plan["error"]:
+            program = (plan["gpu"], plan["fingerprint"])
+            plan["same_program_as"] = first.get(program)
+            first.setdefault(program, plan["name"])
+    return plans

@@ -1,0 +1,63 @@
+"""A bench in the terminal, and as CSV."""
+
+import csv
+import io
+from collections import defaultdict
+from typing import Any
+
+from jaxrig.report import terminal, units, views
+
+_COLUMNS = ("name", "verdict", "step_seconds", "speedup", "compile_seconds", "peak_bytes", "cause")
+
+
+def show(result: dict[str, Any]) -> None:
+    terminal.table(views.BENCH_HEADER, map(views.bench_row, result["arms"]))
+    for arm in result["arms"]:
+        if arm["cause"]:
+            print(f"{arm['name']}: {arm['cause']}")
+    by_reason = defaultdict(list)
+    for name, reason in result["left_out"].items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        print(f"Left out, as {reason}: {', '.join(names)}")
+    print(result["method"], views.measured_on(result), result["conclusion"], sep="\n")
+    if result["command"]:
+        print(f"  {result['command']}")
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
+    risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+    return f"'{value}" if risky else value
+
+
+def to_csv(result: dict[str, Any]) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerow([*_COLUMNS, "interval_low", "interval_high", "XLA_FLAGS", "measured_on"])
+    for arm in result["arms"]:
+        row = [arm[column] for column in _COLUMNS] + list(arm["interval"] or (None, None))
+        writer.writerow(map(_cell, [*row, arm["env"]["XLA_FLAGS"], views.measured_on(result)]))
+    return out.getvalue()
+
+
+def show_ceilings(result: dict[str, Any]) -> None:
+    terminal.table(
+        ("matmul", "size", "TFLOP/s per device"),
+        ([m["dtype"], str(m["size"]), units.number(m["tflops"])] for m in result["matmuls"]),
+    )
+    if result["collectives"]:
+        print()
+        terminal.table(
+            ("collective", "size", "time", "bus GB/s"),
+            (
+                [
+                    c["kind"],
+                    units.size(c["bytes"]),
+                    units.seconds(c["seconds"]),
+                    units.number(c["bus_gb_per_second"]),
+                ]
+                for c in result["collectives"]
+            ),
+        )
+    print(f"Every result was checked. {views.measured_on(result)}")

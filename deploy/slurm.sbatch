@@ -1,0 +1,16 @@
+#!/bin/bash
+# sbatch deploy/slurm.sbatch model=llama2_7b checkpoint.dir=outputs/llama
+# Set IMAGE to run in the container, with Pyxis: enroot import -o jaxrig.sqsh dockerd://jaxrig:cuda12
+#SBATCH --job-name=jaxrig
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+# Two minutes before the time limit, jaxrig gets SIGTERM and saves a checkpoint.
+#SBATCH --signal=TERM@120
+
+container=()
+if [ -n "${IMAGE:-}" ]; then
+    container=(--container-image="$IMAGE" --container-mounts="$PWD:/workspace" --container-workdir=/workspace)
+fi
+exec srun "${container[@]}" jaxrig "$@"

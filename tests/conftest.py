@@ -1,0 +1,70 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from jaxrig.hardware import nvml
+from support import NO_GPU, ROOT, Cli
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=200, database=None
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not nvml.detect().gpus:
+        pytest.skip(NO_GPU)
+
+
+def pytest_sessionfinish(session):
+    """In CI, a missing GPU is the only reason to skip."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    others = [r for r in reporter.stats.get("skipped", []) if NO_GPU not in str(r.longrepr)]
+    if others and os.environ.get("CI"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXRIG_CACHE_DIR", str(folder))
+        patch.setenv("JAXRIG_PRESETS", str(folder / "no presets"))
+        yield folder
+
+
+@pytest.fixture
+def cli(tmp_path, cache):
+    cli = Cli(tmp_path, cache)
+    yield cli
+    cli.close()
+
+
+@pytest.fixture(scope="module")
+def shared_cli(tmp_path_factory, cache):
+    cli = Cli(tmp_path_factory.mktemp("shared"), cache)
+    yield cli
+    cli.close()
+
+
+@pytest.fixture(scope="session")
+def host(tmp_path_factory):
+    """`host(gpu, gpu, ...)` is the environment in which the real nvidia-ml-py finds those GPUs."""
+    folder = tmp_path_factory.mktemp("nvml")
+    compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
+    source, library = ROOT / "tests/support/nvml.c", folder / "libnvidia-ml.so.1"
+    subprocess.run([*compiler, "-shared", "-fPIC", "-o", library, source], check=True)
+
+    def environ(*gpus, **more):
+        fake = {f"FAKE_{name.upper()}": str(value) for name, value in more.items()}
+        return {
+            "LD_LIBRARY_PATH": str(folder),
+            "FAKE_GPUS": ";".join(gpus),
+            "JAXRIG_PLATFORM": "",
+        } | fake
+
+    return environ

@@ -1,0 +1,61 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from jaxrig.errors import UsageError
+from jaxrig.hardware import checks, cuda
+from jaxrig.hardware.inventory import Gpu, Inventory
+from support import H100
+
+
+def findings(result):
+    """(level, topic) of each line, once every one that is not ok has shown a remedy."""
+    lines = result.out.splitlines()
+    for line, following in zip(lines, lines[1:], strict=False):
+        if line.startswith(("problem", "warning")):
+            assert "remedy:" in following
+    return {(line[:8].strip(), line[9:].split(":")[0]) for line in lines}
+
+
+@pytest.mark.ranks
+def test_a_ready_host_passes_a_real_collective(cli):
+    result = cli("doctor", https_proxy="http://user:secret@127.0.0.1:9").ok()
+    assert findings(result) >= {("ok", "collective"), ("warning", "proxies"), ("warning", "GPUs")}
+    assert "secret" not in result.out
+
+
+def test_every_problem_is_listed_with_its_remedy(cli, host):
+    environ = host(H100, H100, busy=4321)
+    cli.write("toolkit/libcudnn.so.9", "")
+    environ["LD_LIBRARY_PATH"] += f":{cli.folder / 'toolkit'}"
+    result = cli(
+        "doctor", "run_dir=toolkit/libcudnn.so.9/x", XLA_FLAGS="--xla_gpu_typo=1", **environ
+    )
+    assert result.code == 1
+    problems = {
+        ("problem", t) for t in ("other processes", "settings", "folders", "CUDA libraries")
+    }
+    assert findings(result) >= problems | {("warning", "links"), ("skipped", "collective")}
+    assert "4321" in result.out
+
+
+def test_a_broken_driver_is_a_finding(cli, host):
+    result = cli("doctor", **host(H100, init_error=18))
+    assert result.code == 1
+    assert {("problem", "GPUs"), ("ok", "proxies")} <= findings(result)
+
+
+def test_dockers_default_shm_is_a_problem_only_for_nccl(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
+    assert [checks.shared_memory(nccl).level for nccl in (True, False)] == ["problem", "warning"]
+
+
+@pytest.mark.parametrize(("driver", "capability"), [("570.1", (9, 0)), ("580.1", (7, 0))])
+def test_cuda_13_needs_more_than_cuda_12(driver, capability):
+    host = Inventory(
+        gpus=(Gpu(index=0, name="x", uuid="GPU-1", capability=capability),), driver=driver
+    )
+    cuda.check_build(host, 12)
+    with pytest.raises(UsageError, match="CUDA 12 build"):
+        cuda.check_build(host, 13)
