@@ -20,11 +20,11 @@ base := $(VENV)/.runtime
 cuda := $(VENV)/.cuda$(CUDA)
 dev := $(VENV)/.dev
 ifeq ($(RUNNER),local)
-setup := $(base) $(if $(has_gpu),$(cuda))
+SETUP := $(base) $(if $(has_gpu),$(cuda))
 compiler := $(cuda)
-jaxrig := $(VENV)/bin/jaxrig
+JAXRIG := $(VENV)/bin/jaxrig
 else
-jaxrig := JAXRIG_USER="$$(docker info 2>/dev/null | grep -q rootless && echo 0:0 || echo "$$(id -u):$$(id -g)")" \
+JAXRIG := JAXRIG_USER="$$(docker info 2>/dev/null | grep -q rootless && echo 0:0 || echo "$$(id -u):$$(id -g)")" \
 	CUDA=$(CUDA) docker compose run --rm $(RUNNER)
 endif
 pytest := $(VENV)/bin/python -m pytest
@@ -34,14 +34,14 @@ pytest := $(VENV)/bin/python -m pytest
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
 
-run: $(setup) ## train, in the container where there are Docker and GPUs
-env: $(setup) ## show the settings and where each came from
-doctor: $(setup) ## check this host
-bench: $(setup) ## compare settings by running them
-plan: $(setup) $(compiler) ## compile for GPUs that need not be present
-tune: $(setup) $(if $(findstring target.gpu,$(given) $(value ARGS)),$(compiler)) ## search for settings
+run: $(SETUP) ## train, in the container where there are Docker and GPUs
+env: $(SETUP) ## show the settings and where each came from
+doctor: $(SETUP) ## check this host
+bench: $(SETUP) ## compare settings by running them
+plan: $(SETUP) $(compiler) ## compile for GPUs that need not be present
+tune: $(SETUP) $(if $(findstring target.gpu,$(given) $(value ARGS)),$(compiler)) ## search for settings
 run env doctor bench plan tune:
-	@$(jaxrig) $@ $(overrides) $(value ARGS)
+	@$(JAXRIG) $@ $(overrides) $(value ARGS)
 
 test: $(dev) $(cuda) ## the tests that need no GPU, Docker or scheduler
 	$(pytest) $(value ARGS)

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from support import H100
 def findings(result):
     """(level, topic) of each line, once every one that is not ok has shown a remedy."""
     lines = result.out.splitlines()
-    for line, following in zip(lines, lines[1:], strict=False):
+    for line, following in itertools.pairwise(lines):
         if line.startswith(("problem", "warning")):
             assert "remedy:" in following
     return {(line[:8].strip(), line[9:].split(":")[0]) for line in lines}

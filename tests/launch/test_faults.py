@@ -81,9 +81,7 @@ def test_the_launcher_gets_a_signal(cli, number):
 
 
 def test_ranks_that_ignore_sigterm_are_killed_after_the_grace(cli):
-    code = (
-        "import signal, time; signal.signal(15, signal.SIG_IGN); print('running'); time.sleep(600)"
-    )
+    code = "from signal import *; signal(SIGTERM, SIG_IGN); print('running'); pause()"
     job = cli.start("launch.stop_seconds=1", "--", cli.write("job.py", code))
     job.wait_to_print("running", times=2).process.terminate()
     assert job.finish(seconds=6).code == 143

@@ -47,7 +47,7 @@ def test_hosts_start_in_any_order_and_train_as_one_host_would(cli, node):
         (["xla=cublas"], {}, "xla_gpu_enable_triton_gemm is false on node 1"),
         (["train.seed=5"], {}, "train.seed is 5 on node 1"),
         ([], {"NCCL_ALGO": "Tree"}, "NCCL_ALGO is Tree on node 1"),
-        (["launch.processes=2"], {}, "node 1 has 2"),
+        (["launch.processes=2"], {}, "launch.processes is 2 on node 1"),
         (["launch.nodes=3"], {}, "launch.nodes=3"),
     ],
 )
@@ -106,9 +106,7 @@ def test_a_lost_host_is_named(cli, node, lost, number):
 
 
 def test_a_failure_on_one_host_restarts_and_then_ends_both(cli, node):
-    code = (
-        "import os, sys, time\ntime.sleep(600) if os.environ['JAXRIG_RANK'] == '0' else sys.exit(9)"
-    )
+    code = "import os, time\ntime.sleep(600) if os.environ['JAXRIG_RANK'] == '0' else exit(9)"
     for job in [
         node(rank, "launch.restarts=1", "--", cli.write("job.py", code)) for rank in (0, 1)
     ]:

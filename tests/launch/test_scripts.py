@@ -23,7 +23,8 @@ sys.exit(int(sys.argv[1]))
 """
 AS_UNDER_PYTHON = {
     "argparse": (
-        "import argparse\np = argparse.ArgumentParser()\np.add_argument('--json')\nprint(p.parse_args(), p.prog)",
+        "import argparse\np = argparse.ArgumentParser()\n"
+        "p.add_argument('--json')\nprint(p.parse_args(), p.prog)",
         ["--json", "a b"],
     ),
     "argparse-help": ("import argparse\nargparse.ArgumentParser().parse_args()", ["--help"]),

@@ -30,7 +30,7 @@ class Parsed:
 
 def _unwrap(text: str) -> str:
     """Without what surrounds the flags in a shell script or an env file."""
-    text = re.sub(r"\\\r?\n|\\(?=\s+--)", " ", text.translate(_PLAIN))
+    text = re.sub(r"\\\r?\n|(?<=\s)\\(?=\s+--)", " ", text.translate(_PLAIN))
     text = re.sub(r"(?m)^\s*#.*$", "", text).strip()
     if assignment := _ASSIGNMENT.match(text):
         text = text[assignment.end() :]
@@ -107,7 +107,7 @@ def parse(text: str, origin: str) -> Parsed:
 def word(name: str, value: str | None) -> str:
     if value is None:
         return f"--{name}"
-    if re.search(r"""[\s'"]|[,;]$|--xla_""", value):  # quoted as XLA's own parser expects
+    if re.search(r"""[\s'"\\]|[,;]$|--xla_""", value):  # quoted as XLA's own parser expects
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"--{name}={value}"
 

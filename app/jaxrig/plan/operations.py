@@ -56,6 +56,7 @@ class Start:
     dtype: str
     group: tuple[int, ...]  # its devices; for a transfer, the pair that is farthest apart
     synchronous: bool
+    prefetched: bool  # XLA moved it into a neighbouring iteration of its loop
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,7 @@ def _start(instruction: Instruction, scope: Computation, outer: Instruction, dev
         dtype=max(arrays, key=lambda array: array.bytes).dtype,
         group=tuple(group),
         synchronous=not asynchronous or outer.find(r'"is_sync": ?(\w+)') == "true",
+        prefetched=outer.find(r'"is_pipelined": ?(\w+)') == "true",
     )
 
 

@@ -42,6 +42,7 @@ def read(operations: Sequence[Operation]) -> dict[str, Any]:
                     "devices": len(operation.group),
                     "times": times,
                     "in_loop": in_loop,
+                    "prefetched": operation.prefetched,
                     "overlapped": _overlapped(operation, following),
                 }
             )
