@@ -131,7 +131,10 @@ def test_a_rank_without_the_planned_gpu_never_trains_on_cpu(cli, host):
 
 @pytest.mark.compiler
 def test_ranks_share_one_gpu_list_and_are_bound_near_their_gpu(cli, host):
-    code = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'].count('GPU-'), os.sched_getaffinity(0))"
+    code = """
+        import os
+        print(os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-"), os.sched_getaffinity(0))
+    """
     out = cli("--", cli.write("job.py", code), **host(H100, H100, affinity=1)).ok().out
     allowed = os.sched_getaffinity(0)
     assert sorted(out.splitlines()) == [f"[rank {i}] 2 {allowed & {i} or allowed}" for i in (0, 1)]

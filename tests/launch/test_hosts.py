@@ -117,7 +117,10 @@ def test_a_failure_on_one_host_restarts_and_then_ends_both(cli, node):
 
 
 def test_bench_across_hosts_gives_one_result_timed_on_the_slowest(cli, node):
-    code = "import os\nprint('step_time', (1 + int(os.environ['JAXRIG_RANK'])) * float(os.environ['T']))"
+    code = """
+        import os
+        print("step_time", (1 + int(os.environ["JAXRIG_RANK"])) * float(os.environ["T"]))
+    """
     words = ("--json", "++env.T=choice(2,1)", "bench.trials=2", "--", cli.write("job.py", code))
     first, second = (node(rank, *words, command="bench") for rank in (0, 1))
     arms = first.finish().json()["arms"]
