@@ -60,26 +60,27 @@ def test_a_failed_control_leaves_no_winner(cli):
 
 
 def test_finished_trials_survive_kill_9_and_the_bench_resumes(cli):
-    words = (
-        "bench",
-        "--json",
-        "++env.MODE=choice(same,fast)",
-        ONE,
-        "--",
-        cli.write("job.py", SCRIPT),
-    )
+    stall_once = """
+import glob, os, time
+if len(glob.glob("outputs/*/trials/*/trial.json")) == 3 and not os.path.exists("stalled"):
+    open("stalled", "w").close()
+    time.sleep(600)
+"""
+    script = cli.write("job.py", stall_once + SCRIPT)
+    words = ("bench", "--json", "++env.MODE=choice(same,fast)", ONE, "--", script)
 
     def finished():
         return {path: path.read_text() for path in cli.folder.glob("outputs/*/trials/*/trial.json")}
 
     job = cli.start(*words)
-    wait_for(lambda: len(finished()) >= 3)
+    wait_for((cli.folder / "stalled").exists)
     job.process.kill()
     cli.assert_no_process_left()
     before = finished()
     resumed = cli(*words)
     assert verdicts(resumed.json()) == ["control", "faster"]
-    assert resumed.err.count("from the interrupted run") == len(before) < 12 == len(finished())
+    assert resumed.err.count("from the interrupted run") == len(before) == 3
+    assert len(finished()) == 12
     assert finished().items() >= before.items()
     (folder,) = cli.folder.glob("outputs/*")
     cli.write("job.py", SCRIPT + "# edited")

@@ -9,6 +9,7 @@ from typing import Any
 from jaxrig.bench import statistics
 from jaxrig.bench.trials import Entrant, Trial
 from jaxrig.config.overrides import command_line
+from jaxrig.flags.environment import without_baked
 from jaxrig.launch import record
 from jaxrig.launch.agreement import versions
 from jaxrig.workload.preflight import identity
@@ -61,8 +62,8 @@ def _middle(trials: Sequence[Trial], name: str) -> float | None:
 def run_command(entrant: Entrant) -> str:
     kept = [o for o in entrant.arm.overrides if not o.key.startswith(_NOT_FOR_A_RUN)]
     words = ["jaxrig run", command_line(kept)]
-    if entrant.arm.own_flags:
-        words.insert(0, f"XLA_FLAGS={shlex.quote(entrant.site.environ['XLA_FLAGS'])}")
+    if own := without_baked(entrant.site.environ).get("XLA_FLAGS"):
+        words.insert(0, f"XLA_FLAGS={shlex.quote(own)}")
     if entrant.job.script:
         words.append(shlex.join(["--", *entrant.job.script]))
     return " ".join(filter(None, words))

@@ -16,6 +16,7 @@ from jaxrig.launch.spec import RankSpec
 
 CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**14
+_GUARDIAN = 'set --; while read p; do set -- "$@" "-$p"; done; [ $# = 0 ] || kill -9 "$@"'
 
 
 class Relay:
@@ -126,7 +127,7 @@ class Guardian:
 
     def __init__(self) -> None:
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", 'while read p; do g="$g -$p"; done; kill -9 $g', "jaxrig-guardian"],
+            ["/bin/sh", "-c", _GUARDIAN, "jaxrig-guardian"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
