@@ -19,6 +19,7 @@ unexport $(filter-out $(capitals),$(given)) ARGS
 base := $(VENV)/.runtime
 cuda := $(VENV)/.cuda$(CUDA)
 dev := $(VENV)/.dev
+peer := $(VENV)-peer
 ifeq ($(RUNNER),local)
 SETUP := $(base) $(if $(has_gpu),$(cuda))
 compiler := $(cuda)
@@ -29,7 +30,8 @@ JAXRIG := JAXRIG_USER="$$(docker info 2>/dev/null | grep -q rootless && echo 0:0
 endif
 pytest := $(VENV)/bin/python -m pytest
 
-.PHONY: help run env doctor bench plan tune test test-gpu test-docker test-schedulers lint
+.PHONY: help run env doctor bench plan tune test test-gpu test-docker test-schedulers lint \
+	recipes peer gpu-report
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -42,6 +44,15 @@ plan: $(SETUP) $(compiler) ## compile for GPUs that need not be present
 tune: $(SETUP) $(if $(findstring target.gpu,$(given) $(value ARGS)),$(compiler)) ## search for settings
 run env doctor bench plan tune:
 	@$(JAXRIG) $@ $(overrides) $(value ARGS)
+
+recipes: $(base) $(cuda) ## estimate xla=auto against the published recipes
+	@$(VENV)/bin/python benchmarks/recipes.py $(value ARGS)
+
+peer: $(base) $(if $(has_gpu),$(cuda)) $(peer)/.ready ## measure jaxrig beside PyTorch
+	@$(VENV)/bin/python benchmarks/peer.py --python $(peer)/bin/python $(value ARGS) $(overrides)
+
+gpu-report: $(dev) $(cuda) $(peer)/.ready ## GPU tests, ceilings, arms and peer, in one file
+	@$(VENV)/bin/python benchmarks/gpu_report.py --python $(peer)/bin/python $(value ARGS) $(overrides)
 
 test: $(dev) $(cuda) ## the tests that need no GPU, Docker or scheduler
 	$(pytest) $(value ARGS)
@@ -73,4 +84,10 @@ $(base): pyproject.toml requirements/runtime.txt
 $(cuda) $(dev): $(VENV)/.%: requirements/%.txt $(base)
 	@echo "installing $<" >&2
 	@$(pip) -r $< >&2
+	@touch $@
+
+$(peer)/.ready: requirements/peer.txt
+	@echo "installing $<" >&2
+	@$(PYTHON) -m venv $(peer) >&2
+	@$(peer)/bin/python -m pip install --quiet --disable-pip-version-check -r $< >&2
 	@touch $@

@@ -10,8 +10,11 @@ needs:
   on_fp32: { when: { precision: fp32 }, else: null }
   on_bf16: { when: { precision: bf16 }, else: null }
   pipeline: { when: { pp: true }, else: "the layout has no pipeline stages" }
+  any_gpu: { when: { platform: gpu }, else: null }
+  builtin_on_cpu: { when: { platform: cpu, workload: builtin }, else: null }
 arms:
-  - { set: xla=auto, needs: [gpu] }
+  - { set: xla=auto, needs: [any_gpu] }
+  - { set: xla=auto, needs: [builtin_on_cpu] }
   - { set: xla=triton, needs: [gpu] }
   - { set: xla=cublas, needs: [gpu] }
   - { set: xla=overlap, needs: [gpu, many] }

@@ -27,7 +27,7 @@ model:
   # attention outputs), attention (keep only that), full (recompute all). auto: the most that fits.
   remat: auto
   attention: auto # cudnn (flash) where the GPU and dtype allow it, else xla (unfused)
-  unroll: 1 # layers per iteration of the layer loop
+  unroll: null # layers per iteration of the layer loop; default: 1, or all (see xla/unrolled.yaml)
 
 parallel: # devices per mesh axis; the axis that parallel= names takes what is left
   dp: null

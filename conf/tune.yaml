@@ -27,6 +27,7 @@ arms:
   - { set: model.remat=none, needs: [builtin, remat] }
   - { set: model.remat=matmuls, needs: [builtin, remat] }
   - { set: model.remat=attention, needs: [builtin, remat] }
+  - { set: model.unroll=1, needs: [builtin, remat] }
   - { set: model.unroll=2, needs: [builtin, remat] }
   - { set: parallel=dp, needs: [builtin, many, layout] }
   - { set: parallel=fsdp, needs: [builtin, many, layout] }

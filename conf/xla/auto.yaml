@@ -1,8 +1,21 @@
-# The best known set for this GPU, model and layout.
+# The best known set for this GPU, model and layout; benchmarks/recipes.py holds it against the
+# published ones. Costs what its parts do. It adds no flag for a script or a user's own model, whose
+# structure it cannot see, and leaves the scheduler to the gpu group.
 defaults:
+  - unrolled
   - pipelined@rules.pipelined
   - _self_
 rules:
+  # Unrolled layers have no loop to pipeline, and XLA's own thresholds suit them.
   pipelined:
-    when: { platform: gpu, devices: many, workload: builtin }
-    why: the built-in model scans its layers
+    when: { platform: gpu, devices: many, workload: builtin, unrolled: false }
+    why: the layers are scanned
+  # XLA:CPU allocates a step's scratch memory anew each time, and glibc would hand it back to the
+  # kernel in between. Costs the peak staying resident.
+  allocator:
+    when: { platform: cpu, workload: builtin }
+    why: no page faults in each step
+    env:
+      MALLOC_ARENA_MAX: 1
+      MALLOC_MMAP_MAX_: 0
+      MALLOC_TRIM_THRESHOLD_: 68719476736

@@ -12,9 +12,11 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 
-def workload(*words, devices=1):
+def workload(*words, devices=1, generation="cpu"):
     batch = f"train.batch_per_device={8 // devices}"
-    config = config_of(*SMALL, "model.layers=4", batch, *words, devices=devices)
+    config = config_of(
+        *SMALL, "model.layers=4", batch, *words, devices=devices, generation=generation
+    )
     return protocol.build(config, protocol.make_mesh(config, jax.devices()[:devices]))
 
 
@@ -95,13 +97,16 @@ def test_the_forward_pass_agrees_with_numpy(params, single_device):
         ("parallel=dp parallel.fsdp=2 parallel.pp=2 parallel.microbatches=2", 8),
         ("parallel=dp parallel.fsdp=2 parallel.tp=2 model.remat=none", 8),
         ("parallel=fsdp model.remat=full model.unroll=2", 2),
-        ("model.remat=attention", 1),
+        ("model.remat=attention model.unroll=4", 1),
+        ("parallel=fsdp model.unroll=4", 2),
     ],
 )
 def test_every_layout_gives_the_single_device_loss_and_gradients(
     params, single_device, words, devices
 ):
-    loss, gradients = loss_and_gradients(workload(*words.split(), devices=devices), params)
+    """The program of a GPU without cuDNN attention, against that of the CPU's own kernels."""
+    model = workload(*words.split(), devices=devices, generation="volta")
+    loss, gradients = loss_and_gradients(model, params)
     assert loss == pytest.approx(single_device[0], abs=1e-4)
     for got, expected in zip(*map(jax.tree.leaves, (gradients, single_device[1])), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())

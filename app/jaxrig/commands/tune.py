@@ -15,12 +15,13 @@ from jaxrig.config import overrides as words
 from jaxrig.config import presets
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError, say
-from jaxrig.flags.environment import COMMAND_LINE, Environment
+from jaxrig.flags.environment import COMMAND_LINE
 from jaxrig.flags.layers import facts
 from jaxrig.hardware import cuda
 from jaxrig.hardware.inventory import Shape
 from jaxrig.launch import record
 from jaxrig.launch.agreement import versions
+from jaxrig.launch.job import Job
 from jaxrig.launch.launcher import shared_run_dir
 from jaxrig.launch.site import Site, joined
 from jaxrig.plan import planner
@@ -49,9 +50,10 @@ def _candidates(
 
 
 def _write(
-    path: Path, arm: Arm, default: Arm, environment: Environment, tuned: dict[str, Any]
+    path: Path, arm: Arm, default: Arm, winner: Job | planner.Target, tuned: dict[str, Any]
 ) -> None:
     """The preset holds all of the winner's flags, so a later default cannot change it."""
+    environment = winner.environment
     ours = ("xla=", "gpu=", COMMAND_LINE)
     variables = {n: s.value for n, s in environment.variables.items() if s.origin.startswith(ours)}
     keys = {
@@ -63,7 +65,12 @@ def _write(
     }
     tuned = tuned | {"winner": arm.name, "date": time.strftime("%Y-%m-%d")}
     earlier = presets.write(
-        path, tuned=tuned, flags=environment.flag_values, env=variables, overrides=keys
+        path,
+        unroll=winner.config.xla.unroll,
+        tuned=tuned,
+        flags=environment.flag_values,
+        env=variables,
+        overrides=keys,
     )
     if earlier:
         say(f"the earlier {path.name} is kept as {earlier}")
@@ -130,7 +137,7 @@ def _by_estimate(invocation: Invocation) -> int:
         speedup = cost(plans[0]) / cost(best) if plans[0]["fits"] else None
         tuned = presets.circumstances(target.config, target.shape)
         tuned |= {"method": "estimated, not measured", "speedup": speedup and round(speedup, 4)}
-        _write(path, arm, pairs[0][0], target.environment, tuned)
+        _write(path, arm, pairs[0][0], target, tuned)
         result |= {"winner": arm.name, "speedup": speedup, "preset": str(path)}
         result["conclusion"] = (
             f"By the estimate, {_written(arm.name, speedup, path)}"
@@ -183,7 +190,7 @@ def _by_measuring(site: Site, invocation: Invocation) -> int:
         tuned |= {"method": f"measured on {job.platform.upper()}", "speedup": round(speedup, 4)}
         tuned |= {"driver": site.inventory.driver}
         if site.leads:
-            _write(path, candidate.arm, entrants[0].arm, job.environment, tuned)
+            _write(path, candidate.arm, entrants[0].arm, job, tuned)
         result |= {"winner": candidate.arm.name, "speedup": speedup, "preset": str(path)}
         result["conclusion"] = _written(candidate.arm.name, speedup, path)
     if site.leads:

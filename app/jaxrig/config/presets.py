@@ -65,9 +65,9 @@ class _Quoted(yaml.SafeDumper):
 _Quoted.add_representer(str, _Quoted.represent_text)
 
 
-def write(path: Path, **sections: Mapping[str, Any]) -> Path | None:
+def write(path: Path, unroll: bool = False, **sections: Mapping[str, Any]) -> Path | None:
     """Returns where an earlier preset of that name was moved to."""
-    body: dict[str, Any] = {"format": PRESET_FORMAT, "gpu_tuning": False}
+    body: dict[str, Any] = {"format": PRESET_FORMAT, "gpu_tuning": False, "unroll": unroll}
     body |= {name: _literal(values) for name, values in sections.items()}
     earlier = None
     if path.exists():

@@ -40,6 +40,7 @@ class Option:
     env: dict[str, Any] = field(default_factory=dict)
     rules: dict[str, Rule] = field(default_factory=dict)
     gpu_tuning: bool = True  # false drops the gpu group's flags and variables
+    unroll: bool = False  # true unrolls the built-in model's layers where they fit
     overrides: dict[str, Any] = field(default_factory=dict)  # other config keys, in a preset
     format: int = 1
     tuned: dict[str, Any] = field(default_factory=dict)  # where `jaxrig tune` found it
@@ -62,6 +63,10 @@ class XlaConfig:
 
     def __post_init__(self) -> None:
         _at_least(1, "xla", self, "layer_parameters")
+
+    @property
+    def unroll(self) -> bool:
+        return any(option.unroll for option in self.options.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +104,7 @@ class ModelConfig:
     rope_theta: float
     remat: str
     attention: str
-    unroll: int
+    unroll: int | None
 
     def __post_init__(self) -> None:
         sizes = ("vocab", "width", "layers", "heads", "kv_heads", "mlp_width")

@@ -117,6 +117,14 @@ def _layer_variables(layer: Layer, notes: list[str]) -> dict[str, Setting]:
     return {name: Setting(value, layer.origin) for name, value in env.items()}
 
 
+def own_memory_fraction(env: Mapping[str, str], environ: Mapping[str, str]) -> float | None:
+    """The share of a GPU that the user gives JAX, by `++env.` or in their environment."""
+    for layer in (Layer(COMMAND_LINE, env=env), user_layer(environ, also=())):
+        if setting := _layer_variables(layer, []).get(MEMORY_FRACTION):
+            return float(setting.value or 0)
+    return None
+
+
 def merge(layers: Iterable[Layer]) -> Environment:
     """Later layers win. The result has been checked against the installed XLA."""
     flags: dict[str, Setting] = {}

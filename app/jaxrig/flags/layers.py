@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jaxrig.config import sizing
 from jaxrig.config.layout import axis_sizes
 from jaxrig.config.schema import Config, Option
 from jaxrig.errors import UsageError, closest
@@ -14,6 +15,7 @@ Sizes = Callable[[], tuple[Mapping[str, int], str]]  # the sizes by name, and wh
 
 def facts(config: Config, shape: Shape, script: bool) -> dict[str, Any]:
     """What the `when` of a rule can ask about."""
+    builtin = config.builtin and not script
     return {
         "platform": "cpu" if config.gpu.name == "cpu" else "gpu",
         "generation": config.gpu.name,
@@ -22,6 +24,8 @@ def facts(config: Config, shape: Shape, script: bool) -> dict[str, Any]:
         "nvlink": shape.nvlink,
         "precision": config.precision.name,
         "workload": "script" if script else "builtin" if config.builtin else "custom",
+        "unrolled": builtin and sizing.is_unrolled(config),
+        "tight": builtin and sizing.is_tight(config, shape.memory_bytes),
         **{axis: size > 1 for axis, size in axis_sizes(config.parallel).items()},
     }
 

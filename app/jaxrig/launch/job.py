@@ -13,7 +13,7 @@ from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
 from jaxrig.flags import layers
 from jaxrig.flags.check import Setting
-from jaxrig.flags.environment import COMMAND_LINE, Environment, merge
+from jaxrig.flags.environment import COMMAND_LINE, Environment, merge, own_memory_fraction
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
 from jaxrig.launch.cluster import LOOPBACK, RANK_VARIABLE
 from jaxrig.launch.placement import Placement, place
@@ -46,7 +46,8 @@ def settings(
     config: Config, shape: Shape, overrides: Overrides, script: bool, environ: Mapping[str, str]
 ) -> tuple[Config, Environment]:
     """The settled config and the checked environment, for real hardware or for planned."""
-    config = sizing.settle(config, shape, builtin=config.builtin and not script)
+    fraction = own_memory_fraction({name: str(v) for name, v in config.env.items()}, environ)
+    config = sizing.settle(config, shape, config.builtin and not script, fraction)
 
     @cache
     def sizes() -> tuple[dict[str, int], str]:

@@ -99,26 +99,40 @@ class _Replay:
             self.run(loop.body)
             if trip + 1 == min(trips, _REPLAYED_TRIPS):
                 if has_matmul(loop) and len(self.layers) == known:  # the innermost such loop
-                    self.layers.append(self.timeline(first, began, trips))
+                    title = f"loop {known + 1}, one of {trips} iterations"
+                    self.layers.append(self.timeline(title, first, began, self.now))
                 rest = (trips - trip - 1) * (self.now - began)
                 self.waited += (trips - trip - 1) * (self.waited - waited)
                 self.free = {k: end + rest * (end > began) for k, end in self.free.items()}
                 self.now += rest
 
-    def timeline(self, first: int, began: float, trips: int) -> dict[str, Any]:
+    def timeline(self, title: str, first: int, began: float, ended: float) -> dict[str, Any]:
         spans = [
-            span | {"start": span["start"] - began, "end": span["end"] - began}
+            span
+            | {"start": max(span["start"], began) - began, "end": min(span["end"], ended) - began}
             for span in self.spans[first:]
+            if span["end"] > began and span["start"] < ended
         ]
-        return {"trips": trips, "seconds": self.now - began, "spans": spans}
+        return {"title": title, "seconds": ended - began, "spans": spans}
+
+    def unrolled_layers(self) -> list[dict[str, Any]]:
+        """With no loop to mark a layer, it runs from one attention kernel to the next."""
+        marks = [span["start"] for span in self.spans if span["kind"] == "attention"]
+        middles = {"forward": len(marks) // 4, "backward": 3 * len(marks) // 4}
+        return [
+            self.timeline(f"a middle layer, {name}", 0, marks[index - 1], marks[index])
+            for name, index in middles.items()
+            if len(marks) >= 4
+        ]
 
 
 def estimate(operations: Sequence[Operation], gpu: GpuModel, per_host: int) -> dict[str, Any]:
-    """`timelines` has one iteration of each layer loop, or the whole step where there is none."""
+    """`timelines` has one layer in each direction, or the whole step where none can be told."""
     replay = _Replay(gpu, per_host)
     replay.run(operations)
+    layers = replay.layers or replay.unrolled_layers()
     return {
         "step_seconds": replay.now,
         "exposed_comm_seconds": replay.waited,
-        "timelines": replay.layers or [replay.timeline(0, 0.0, 1)],
+        "timelines": layers or [replay.timeline("whole step", 0, 0.0, replay.now)],
     }

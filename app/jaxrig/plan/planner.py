@@ -178,6 +178,7 @@ def _plan(target: Target, stem: Path | None) -> dict[str, Any]:
         "precision": config.precision.name,
         "layout": layout.describe(config.parallel),
         "remat": config.model.remat if config.builtin else None,
+        "unroll": config.model.unroll if config.builtin else None,
         "env": target.environment.values(),
         "flags": target.environment.flag_values,
         "run_time_only": _run_time_settings(target.environment),

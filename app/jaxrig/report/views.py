@@ -47,6 +47,7 @@ def plan_facts(arm: dict[str, Any]) -> list[tuple[str, str]]:
     target = f"{arm['devices']} x {arm['gpu']}" + f" on {arm['hosts']} hosts" * (arm["hosts"] > 1)
     program = [arm["workload"], arm["precision"], arm["layout"]]
     program += [f"remat={arm['remat']}"] if arm["remat"] else []
+    program += [f"unroll={arm['unroll']}"] if arm["unroll"] else []
     facts = [("target", target), ("program", ", ".join(program))]
     if arm["error"]:
         return [*facts, ("error", arm["error"])]

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 
+from jaxrig.config import sizing
 from jaxrig.config.schema import Config
 from jaxrig.workload.model import Block, Head, rope_angles
 from jaxrig.workload.sharding import fetch, wide
@@ -32,6 +32,14 @@ def _remat_policy(remat: str) -> Callable[..., bool]:
     return keep
 
 
+def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """In fp32, but only inside fused kernels. Indexing would make the gradient a scatter, which
+    needs all the logits in fp32 in memory; a mask does not."""
+    logits = logits.astype(jnp.float32)
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+
+
 class Forward:
     """Call it under `shard_map`. The shares of all devices add up to the mean loss."""
 
@@ -40,15 +48,16 @@ class Forward:
         self.wide = partial(wide, sizes)
         self.dtype = DTYPES[config.precision.name]
         self.fetch = partial(fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce])
-        model, tp = config.model, sizes["tp"]
-        self.block = nnx.graphdef(nnx.eval_shape(lambda: Block(model, self.dtype, tp, nnx.Rngs(0))))
-        self.head = nnx.graphdef(nnx.eval_shape(lambda: Head(model, self.dtype, nnx.Rngs(0))))
+        model, tp, cpu = config.model, sizes["tp"], config.gpu.name == "cpu"
+        self.block = nnx.graphdef(
+            nnx.eval_shape(lambda: Block(model, self.dtype, tp, nnx.Rngs(0), cpu))
+        )
+        self.head = nnx.graphdef(nnx.eval_shape(lambda: Head(model, self.dtype, nnx.Rngs(0), cpu)))
 
     def __call__(self, params: Any, tokens: jax.Array) -> jax.Array:
         inputs = self._share(tokens[:, :-1], "tp")
         targets = self._share(self._share(tokens[:, 1:], "tp"), "pp")
-        logits = self.logits(params, inputs).astype(jnp.float32)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        losses = _cross_entropy(self.logits(params, inputs), targets)
         return losses.mean() / jax.lax.axis_size(tuple(self.sizes))
 
     def logits(self, params: Any, inputs: jax.Array) -> jax.Array:
@@ -80,18 +89,23 @@ class Forward:
         norms = self._replicated(norms, "dp", "fsdp", "tp")
         matrices = {name: layers[name] for name in layers if name not in norms}
         replicas = self.wide("dp")
-        if self.sizes["pp"] > 1:  # once per step, not once per microbatch
+        # Once per step: not for each microbatch, and not for each layer where nothing overlaps it.
+        if self.sizes["pp"] > 1 or self.config.gpu.name == "cpu":
             matrices, replicas = self._replicated(matrices, "dp"), ()
         whole = partial(self.fetch, gather=self.wide("fsdp"), replicas=replicas)
 
-        @partial(jax.checkpoint, policy=_remat_policy(model.remat), prevent_cse=False)
+        # Without a loop between them, XLA merges a recomputed value with the forward pass's. The
+        # barrier against that also stops prefetching, so it is only for where memory is the aim.
+        barrier = sizing.is_unrolled(self.config) and model.remat not in sizing.KEEPS_MATMULS
+
+        @partial(jax.checkpoint, policy=_remat_policy(model.remat), prevent_cse=barrier)
         def layer(x: jax.Array, weights: tuple[Any, Any]) -> tuple[jax.Array, None]:
             block = nnx.merge(self.block, weights[0] | jax.tree.map(whole, weights[1]))
             return block(x, rope), None
 
         def stage(x: jax.Array) -> jax.Array:
             with jax.named_scope("layers"):
-                return jax.lax.scan(layer, x, (norms, matrices), unroll=model.unroll)[0]
+                return jax.lax.scan(layer, x, (norms, matrices), unroll=model.unroll or 1)[0]
 
         return stage
 

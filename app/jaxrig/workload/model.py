@@ -13,6 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrig.config.schema import ModelConfig
+from jaxrig.workload import cpu_kernels
 
 NORM_EPSILON = 1e-5
 _normal = nnx.initializers.normal(0.02)
@@ -31,15 +32,26 @@ def _rotate(x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def _linear(inputs: int, outputs: int, dtype: Any, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, dtype=dtype, kernel_init=_normal, rngs=rngs)
+def _linear(inputs: int, outputs: int, dtype: Any, rngs: nnx.Rngs, cpu: bool) -> nnx.Linear:
+    dot: Any = cpu_kernels.linear if cpu else jax.lax.dot_general
+    return nnx.Linear(
+        inputs,
+        outputs,
+        use_bias=False,
+        dtype=dtype,
+        kernel_init=_normal,
+        dot_general=dot,
+        rngs=rngs,
+    )
 
 
 class Block(nnx.Module):
-    def __init__(self, model: ModelConfig, dtype: Any, tp: int, rngs: nnx.Rngs) -> None:
-        linear = partial(_linear, dtype=dtype, rngs=rngs)
+    def __init__(
+        self, model: ModelConfig, dtype: Any, tp: int, rngs: nnx.Rngs, cpu: bool = False
+    ) -> None:
+        linear = partial(_linear, dtype=dtype, rngs=rngs, cpu=cpu)
         norm = partial(nnx.RMSNorm, model.width, epsilon=NORM_EPSILON, dtype=dtype, rngs=rngs)
-        self.model, self.tp = model, tp
+        self.model, self.tp, self.cpu = model, tp, cpu
         self.attention_norm = norm()
         self.query = linear(model.width, model.width)
         self.key = linear(model.width, model.kv_width)
@@ -66,6 +78,8 @@ class Block(nnx.Module):
         q, k, v = checkpoint_name((q, k, self.value(x).reshape(heads)), "matmul")
         if self.model.attention == "cudnn":
             mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        elif self.cpu:
+            mixed = checkpoint_name(cpu_kernels.attention(q, k, v), "attention")
         else:
             mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
             mixed = checkpoint_name(mixed, "attention")
@@ -81,9 +95,9 @@ class Block(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, model: ModelConfig, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, model: ModelConfig, dtype: Any, rngs: nnx.Rngs, cpu: bool = False) -> None:
         self.norm = nnx.RMSNorm(model.width, epsilon=NORM_EPSILON, dtype=dtype, rngs=rngs)
-        self.logits = _linear(model.width, model.vocab, dtype, rngs)
+        self.logits = _linear(model.width, model.vocab, dtype, rngs, cpu)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.logits(self.norm(x))

@@ -1,0 +1,13 @@
+# Unroll the built-in model's layers where that fits in memory. No activation is then copied to or
+# from a stack, each weight is gathered once, and the scheduler sees across layers.
+# Costs compile time, and memory for all gathered weights. Found by reading compiled programs.
+unroll: true
+rules:
+  # Near its memory limit XLA makes collectives synchronous, and recomputes. Lift both limits.
+  headroom:
+    when: { tight: true }
+    why: the step is near the memory limit
+    flags:
+      xla_gpu_memory_limit_slop_factor: 110
+    env:
+      XLA_CLIENT_MEM_FRACTION: 0.9
