@@ -1,4 +1,4 @@
-"""The GPU tests, the ceilings, the arms and the peer in one file, with plan's estimates beside them.
+"""The GPU tests, the ceilings, the arms and the peer in one file, beside plan's estimates.
 
 Each part has a share of the time, and one that fails or overruns is recorded as such.
 """

@@ -1,5 +1,7 @@
 """Full-size models, compiled for H100s."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.compiler
@@ -22,7 +24,9 @@ def arms(shared_cli):
         "presets/xla/synchronous.yaml",
         "defaults: [toolbox, _self_]\nflags: {xla_gpu_disable_async_collectives: ALLCOLLECTIVES}",
     )
-    found = plan(shared_cli, *GOAL, "xla=auto,pipelined,toolbox,unscheduled,synchronous")
+    found = plan(
+        shared_cli, *GOAL, "xla=auto,pipelined,toolbox,unscheduled,synchronous", "run_dir=out"
+    )
     return {arm["name"].removeprefix("xla="): arm for arm in found}
 
 
@@ -34,6 +38,40 @@ def test_pipelined_uses_flash_attention_gathers_in_bf16_and_overlaps_every_layer
     assert {c["kind"] for c in in_loops} == {"all-gather", "reduce-scatter"}
     assert all(c["overlapped"] for c in in_loops)
     assert arm["peak_bytes"] < 72 * GIB
+
+
+def test_auto_overlaps_every_layer_and_wastes_neither_flops_nor_memory(arms):
+    arm = arms["auto"]
+    largest_layer_matrix, norms = 2 * 4096 * 11008, 2 * 2**20
+    layers = [c for c in arm["collectives"] if norms < c["bytes"] <= largest_layer_matrix]
+    gathered = sum(c["bytes"] for c in layers if c["kind"] == "all-gather")
+    assert gathered == 32 * 2 * (4 * 4096**2 + 3 * 4096 * 11008)  # every matrix, once, in bf16
+    # The step's first matmul needs the first of them, so no matmul can come before its end.
+    assert all(c["overlapped"] for c in layers[1:])
+    assert {c["kind"] for c in arm["collectives"]} == {"all-gather", "reduce-scatter", "all-reduce"}
+    assert arm["involuntary_rematerializations"] == 0
+    assert 1 <= 8 * arm["matmul_flops"] / arm["flops_per_step"] <= 1.03
+    assert arm["peak_bytes"] < 60 * GIB
+    assert arm["fits"]
+
+
+def test_auto_is_ahead_of_toolbox_by_the_estimate(arms):
+    auto = arms["auto"]
+    assert auto["step_seconds"] < 0.97 * arms["toolbox"]["step_seconds"]
+    assert auto["exposed_comm_seconds"] <= 0.02 * auto["step_seconds"]
+
+
+def test_the_logits_are_never_held_in_fp32(arms, shared_cli):
+    scheduled = (shared_cli.folder / "out/arm-0.hlo").read_text().partition("\nENTRY ")[2]
+    assert set(re.findall(r"(\w+)\[(?:2,4096|8192),32000\]", scheduled)) == {"bf16"}
+
+
+def test_an_unrolled_step_gets_a_timeline_of_one_layer_each_way(arms, shared_cli):
+    timelines = shared_cli.read("out/plan.json")["arms"][0]["timelines"]
+    layers = 32 * sum(line["seconds"] for line in timelines)
+    assert layers == pytest.approx(arms["auto"]["step_seconds"], rel=0.1)
+    for line in timelines:
+        assert {"matmul", "attention", "communication"} <= {span["kind"] for span in line["spans"]}
 
 
 def test_the_estimate_is_near_nvidias_published_step(arms):

@@ -90,9 +90,8 @@ def test_every_named_target_compiles_on_one_host_or_many(cli):
     assert {arm["hosts"] for arm in arms.values()} == {2}
 
 
-def test_a_users_model_is_planned_and_an_abort_is_only_that_arms_result(cli):
-    # Without layout assignment, XLA cannot go on.
-    fatal = "--xla_disable_hlo_passes=layout-assignment"
+def test_a_users_model_is_planned_and_a_failure_is_only_that_arms_result(cli):
+    fatal = "--xla_disable_all_hlo_passes=true"
     result = cli(
         "plan", "--json", EXAMPLE, "target.gpu=h100", "run_dir=out", XLA_FLAGS=fatal
     ).json()
@@ -104,3 +103,18 @@ def test_a_users_model_is_planned_and_an_abort_is_only_that_arms_result(cli):
     page = (cli.folder / "out/plan.html").read_text()
     assert 'class="communication"' in page
     assert "estimates" in page
+
+
+def test_an_abort_is_only_that_arms_result(cli):
+    code = """
+        import os
+        from examples.linen_mlp import Regression
+        class Fragile(Regression):
+            def step(self, state, batch):
+                return os.abort() if os.environ["MODE"] == "abort" else super().step(state, batch)
+    """
+    cli.write("fragile.py", code)
+    words = ("workload._target_=fragile.Fragile", "++env.MODE=choice(abort,fine)")
+    bad, good = cli("plan", "--json", "target.gpu=h100", *words).json()["arms"]
+    assert "SIGABRT" in bad["error"]
+    assert good["fits"]

@@ -1,0 +1,47 @@
+"""What xla=auto chooses for a GPU, model and layout."""
+
+import pytest
+
+from jaxrig.config import presets
+from jaxrig.config.compose import compose
+from jaxrig.config.overrides import parse
+from jaxrig.hardware.inventory import Shape
+from jaxrig.launch.job import settings
+
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
+
+
+def chosen(*words, gib=80, devices=8, script=False, **environ):
+    hosts, overrides = max(devices // 8, 1), parse(words)
+    shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=gib * 2**30)
+    config = compose(overrides, "hopper", shape.memory_bytes)
+    config, environment = settings(config, shape, overrides, script, environ)
+    pipelined = any("pipeline" in name for name in environment.flags)
+    return config.model.unroll, pipelined, environment.variable_values.get(FRACTION)
+
+
+@pytest.mark.parametrize(
+    ("words", "machine", "expected"),
+    [
+        ("model=llama2_7b", {}, (32, False, None)),
+        ("model=llama3_8b", {}, (32, False, "0.9")),
+        ("model=llama3_8b", {FRACTION: "0.75"}, (1, True, "0.75")),
+        (f"model=llama3_8b ++env.{FRACTION}=0.75", {}, (1, True, "0.75")),
+        ("model=llama2_7b", {"gib": 40}, (1, True, None)),
+        ("model=llama3_70b", {"devices": 128}, (1, True, None)),
+        ("model=llama2_7b model.unroll=2", {}, (2, True, None)),
+        ("model=llama2_7b model.remat=full", {}, (1, True, None)),
+        ("model=llama2_7b xla=none", {}, (1, False, None)),
+        ("model=llama2_7b xla=pipelined", {}, (1, True, None)),
+        ("model=llama_1b", {"devices": 1}, (20, False, None)),
+        ("model=llama3_8b", {"script": True}, (1, False, None)),
+    ],
+)
+def test_layers_are_unrolled_where_they_fit_and_pipelined_elsewhere(words, machine, expected):
+    assert chosen(*words.split(), **machine) == expected
+
+
+def test_a_tuned_preset_keeps_the_unrolling(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXRIG_PRESETS", str(tmp_path))
+    presets.write(presets.path_for("mine"), unroll=True, flags={})
+    assert chosen("model=llama2_7b", "xla=mine")[0] == 32
