@@ -4,12 +4,18 @@
 defaults:
   - unrolled
   - pipelined@rules.pipelined
+  - combined@rules.combined
   - _self_
 rules:
-  # Unrolled layers have no loop to pipeline, and XLA's own thresholds suit them.
+  # Unrolled layers have no loop to pipeline.
   pipelined:
     when: { platform: gpu, devices: many, workload: builtin, unrolled: false }
     why: the layers are scanned
+  # Before Hopper, the scheduler gives every collective the same latency, and hides a few large
+  # ones better than many small ones. From Hopper on, XLA's own thresholds do as well or better.
+  combined:
+    when: { generation: [volta, turing, ampere, ada], devices: many, unrolled: true }
+    why: the scheduler has no latency model for this GPU
   # XLA:CPU allocates a step's scratch memory anew each time, and glibc would hand it back to the
   # kernel in between. Costs the peak staying resident.
   allocator:

@@ -45,3 +45,11 @@ def test_a_tuned_preset_keeps_the_unrolling(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXRIG_PRESETS", str(tmp_path))
     presets.write(presets.path_for("mine"), unroll=True, flags={})
     assert chosen("model=llama2_7b", "xla=mine")[0] == 32
+
+
+@pytest.mark.parametrize(("generation", "combined"), [("ampere", True), ("hopper", False)])
+def test_unrolled_layers_are_combined_only_before_hopper(generation, combined):
+    overrides, shape = parse(["model=llama2_7b"]), Shape(hosts=1, per_host=8, memory_bytes=80 << 30)
+    config = compose(overrides, generation, shape.memory_bytes)
+    flags = settings(config, shape, overrides, False, {})[1].flags
+    assert ("xla_gpu_all_gather_combine_threshold_bytes" in flags) == combined
