@@ -4,18 +4,22 @@
 defaults:
   - unrolled
   - pipelined@rules.pipelined
-  - combined@rules.combined
+  - combined@rules.before_hopper
+  - combined@rules.across_hosts
   - _self_
 rules:
   # Unrolled layers have no loop to pipeline.
   pipelined:
     when: { platform: gpu, devices: many, workload: builtin, unrolled: false }
     why: the layers are scanned
-  # Before Hopper, the scheduler gives every collective the same latency, and hides a few large
-  # ones better than many small ones. From Hopper on, XLA's own thresholds do as well or better.
-  combined:
+  # Unrolled, a few large collectives are hidden better than many small ones. On one host from
+  # Hopper on, XLA's own thresholds give the same estimate, so none is set.
+  before_hopper:
     when: { generation: [volta, turing, ampere, ada], devices: many, unrolled: true }
     why: the scheduler has no latency model for this GPU
+  across_hosts:
+    when: { platform: gpu, hosts: many, unrolled: true }
+    why: each collective crosses the network
   # XLA:CPU allocates a step's scratch memory anew each time, and glibc would hand it back to the
   # kernel in between. Costs the peak staying resident.
   allocator:

@@ -47,9 +47,13 @@ def test_a_tuned_preset_keeps_the_unrolling(tmp_path, monkeypatch):
     assert chosen("model=llama2_7b", "xla=mine")[0] == 32
 
 
-@pytest.mark.parametrize(("generation", "combined"), [("ampere", True), ("hopper", False)])
-def test_unrolled_layers_are_combined_only_before_hopper(generation, combined):
-    overrides, shape = parse(["model=llama2_7b"]), Shape(hosts=1, per_host=8, memory_bytes=80 << 30)
+@pytest.mark.parametrize(
+    ("generation", "hosts", "combined"),
+    [("ampere", 1, True), ("hopper", 1, False), ("hopper", 4, True)],
+)
+def test_where_unrolled_layers_travel_whole(generation, hosts, combined):
+    overrides = parse(["model=llama2_7b"])
+    shape = Shape(hosts=hosts, per_host=8, memory_bytes=80 * 2**30)
     config = compose(overrides, generation, shape.memory_bytes)
     flags = settings(config, shape, overrides, False, {})[1].flags
     assert ("xla_gpu_all_gather_combine_threshold_bytes" in flags) == combined

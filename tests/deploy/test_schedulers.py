@@ -100,7 +100,7 @@ def assert_trained_once_on_two_ranks(cli, expected):
 @pytest.mark.parametrize("tasks", [1, 2])
 @pytest.mark.parametrize("mpirun", os.environ.get("JAXRIG_TEST_MPIRUN", "mpirun").split(":"))
 def test_mpirun(cli, expected, mpirun, tasks):
-    loopback = {f"{prefix}_MCA_oob_tcp_if_include": "lo" for prefix in ("OMPI", "PRTE")}
+    loopback = {"OMPI_MCA_oob_tcp_if_include": "lo"}  # for version 4; 5 has no such mode
     under = [shutil.which(mpirun), "--allow-run-as-root", "--oversubscribe", "-n", str(tasks)]
     cli.start(*JOB, under=under, **loopback).finish().ok()
     assert_trained_once_on_two_ranks(cli, expected)
