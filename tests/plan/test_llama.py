@@ -42,10 +42,11 @@ def test_pipelined_uses_flash_attention_gathers_in_bf16_and_overlaps_every_layer
 
 def test_auto_overlaps_every_layer_and_wastes_neither_flops_nor_memory(arms):
     arm = arms["auto"]
-    largest_layer_matrix, norms = 2 * 4096 * 11008, 2 * 2**20
-    layers = [c for c in arm["collectives"] if norms < c["bytes"] <= largest_layer_matrix]
-    gathered = sum(c["bytes"] for c in layers if c["kind"] == "all-gather")
-    assert gathered == 32 * 2 * (4 * 4096**2 + 3 * 4096 * 11008)  # every matrix, once, in bf16
+    table = 2 * 4096 * 32000  # the embedding, or the head; the all-reduce is for loss and norms
+    layers = [c for c in arm["collectives"] if c["bytes"] != table and c["kind"] != "all-reduce"]
+    for kind in ("all-gather", "reduce-scatter"):  # every matrix, once, in bf16
+        moved = sum(c["bytes"] for c in layers if c["kind"] == kind)
+        assert moved == 32 * 2 * (4 * 4096**2 + 3 * 4096 * 11008)
     # The step's first matmul needs the first of them, so no matmul can come before its end.
     assert all(c["overlapped"] for c in layers[1:])
     assert {c["kind"] for c in arm["collectives"]} == {"all-gather", "reduce-scatter", "all-reduce"}
@@ -68,10 +69,12 @@ def test_the_logits_are_never_held_in_fp32(arms, shared_cli):
 
 def test_an_unrolled_step_gets_a_timeline_of_one_layer_each_way(arms, shared_cli):
     timelines = shared_cli.read("out/plan.json")["arms"][0]["timelines"]
-    layers = 32 * sum(line["seconds"] for line in timelines)
-    assert layers == pytest.approx(arms["auto"]["step_seconds"], rel=0.1)
-    for line in timelines:
-        assert {"matmul", "attention", "communication"} <= {span["kind"] for span in line["spans"]}
+    for line in timelines[:2]:
+        kinds = [span["kind"] for span in line["spans"]]
+        assert (kinds.count("attention"), "matmul" in kinds) == (1, True)
+        assert line["seconds"] < arms["auto"]["step_seconds"] / 32
+    labels = {span["label"] for line in timelines for span in line["spans"]}
+    assert {"all-gather bf16", "reduce-scatter bf16"} <= labels
 
 
 def test_the_estimate_is_near_nvidias_published_step(arms):

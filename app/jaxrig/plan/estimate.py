@@ -118,12 +118,19 @@ class _Replay:
     def unrolled_layers(self) -> list[dict[str, Any]]:
         """With no loop to mark a layer, it runs from one attention kernel to the next."""
         marks = [span["start"] for span in self.spans if span["kind"] == "attention"]
+        if len(marks) < 4:
+            return []
         middles = {"forward": len(marks) // 4, "backward": 3 * len(marks) // 4}
-        return [
+        lines = [
             self.timeline(f"a middle layer, {name}", 0, marks[index - 1], marks[index])
             for name, index in middles.items()
-            if len(marks) >= 4
         ]
+        # XLA may leave the weights' gradients, and their reduction, until after the last layer.
+        rest, length = self.now - marks[-1], lines[-1]["seconds"]
+        if rest > 2 * length:
+            title, began = f"part of the step's last {rest / self.now:.0%}", self.now - rest / 2
+            lines.append(self.timeline(title, 0, began, began + length))
+        return lines
 
 
 def estimate(operations: Sequence[Operation], gpu: GpuModel, per_host: int) -> dict[str, Any]:
