@@ -18,7 +18,9 @@ def plan(cli, *words):
 def arms(shared_cli):
     shared_cli.write(
         "presets/xla/unscheduled.yaml",
-        "defaults: [toolbox, _self_]\nflags: {xla_gpu_enable_latency_hiding_scheduler: false}",
+        # On jax 0.10.2, the second flag turns the scheduler on whatever the first says.
+        "defaults: [toolbox, _self_]\nflags: {xla_gpu_enable_latency_hiding_scheduler: false, "
+        "xla_gpu_enable_analytical_sol_latency_estimator: false}",
     )
     shared_cli.write(
         "presets/xla/synchronous.yaml",
