@@ -10,11 +10,9 @@ needs:
   on_fp32: { when: { precision: fp32 }, else: null }
   on_bf16: { when: { precision: bf16 }, else: null }
   pipeline: { when: { pp: true }, else: "the layout has no pipeline stages" }
-  any_gpu: { when: { platform: gpu }, else: null }
-  builtin_on_cpu: { when: { platform: cpu, workload: builtin }, else: null }
+  auto: { when: { platform: gpu }, else: "on CPU it changes only the allocator" }
 arms:
-  - { set: xla=auto, needs: [any_gpu] }
-  - { set: xla=auto, needs: [builtin_on_cpu] }
+  - { set: xla=auto, needs: [auto] }
   - { set: xla=triton, needs: [gpu] }
   - { set: xla=cublas, needs: [gpu] }
   - { set: xla=overlap, needs: [gpu, many] }

@@ -49,12 +49,7 @@ def test_standard_arms_are_those_that_can_matter():
     communication = {"xla=pipelined", "nccl=none", "launch.mode=per_node"}
     assert names() >= everywhere | communication
     assert names(devices=1) & (everywhere | communication) == everywhere
-    assert names(generation="cpu") == {
-        "xla=none",
-        "xla=auto",
-        "precision=bf16",
-        "launch.mode=per_node",
-    }
+    assert names(generation="cpu") == {"xla=none", "precision=bf16", "launch.mode=per_node"}
     assert "precision=fp32" not in names(script=True)
     assert "nothing to communicate" in chosen(devices=1)[1]["xla=pipelined"]
     assert "no bf16" in chosen(generation="volta")[1]["precision=bf16"]
