@@ -33,8 +33,7 @@ def ours(overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any], dict[str
 
 
 def theirs(python: str, config: dict[str, Any], env: dict[str, str]) -> dict[str, Any]:
-    """The peer gets the same GPU, and the same help from the allocator's settings."""
-    shared = {name: env[name] for name in env if name.startswith(("MALLOC_", "CUDA_VISIBLE_"))}
+    shared = {name: env[name] for name in env if name == "CUDA_VISIBLE_DEVICES"}  # the same GPU
     command = [python, str(Path(__file__).with_name("peer_torch.py"))]
     out = subprocess.check_output(
         command, input=json.dumps(config).encode(), env=os.environ | shared

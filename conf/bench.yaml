@@ -10,9 +10,8 @@ needs:
   on_fp32: { when: { precision: fp32 }, else: null }
   on_bf16: { when: { precision: bf16 }, else: null }
   pipeline: { when: { pp: true }, else: "the layout has no pipeline stages" }
-  auto: { when: { platform: gpu }, else: "on CPU it changes only the allocator" }
 arms:
-  - { set: xla=auto, needs: [auto] }
+  - { set: xla=auto, needs: [gpu] }
   - { set: xla=triton, needs: [gpu] }
   - { set: xla=cublas, needs: [gpu] }
   - { set: xla=overlap, needs: [gpu, many] }

@@ -20,12 +20,3 @@ rules:
   across_hosts:
     when: { platform: gpu, hosts: many, unrolled: true }
     why: each collective crosses the network
-  # XLA:CPU allocates a step's scratch memory anew each time, and glibc would hand it back to the
-  # kernel in between. Costs the peak staying resident.
-  allocator:
-    when: { platform: cpu, workload: builtin }
-    why: no page faults in each step
-    env:
-      MALLOC_ARENA_MAX: 1
-      MALLOC_MMAP_MAX_: 0
-      MALLOC_TRIM_THRESHOLD_: 68719476736
