@@ -44,7 +44,7 @@ def part(name: str, seconds: float, command: list[str]) -> dict[str, Any]:
 def side_by_side(parts: dict[str, Any]) -> list[dict[str, Any]]:
     measured, planned = (
         {arm["name"]: arm for arm in parts[name]["result"]["arms"]}
-        if parts[name]["status"] == "ok"
+        if name in parts and parts[name]["status"] == "ok"
         else {}
         for name in ("arms", "plan")
     )
@@ -81,6 +81,8 @@ def main() -> None:
         "arms": (4, [*bench, *ARMS, "bench.trials=2", one]),
         "peer": (5, [*peer, "--rounds=1", *words]),
     }
+    if not settings["gpus"]:
+        del shares["plan"]  # a GPU's estimates do not belong beside a CPU's times
     parts = {}
     for name in list(shares):
         left = (end - time.monotonic()) / sum(share for share, _ in shares.values())
