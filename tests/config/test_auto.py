@@ -11,11 +11,15 @@ from jaxrig.launch.job import settings
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
 
-def chosen(*words, gib=80, devices=8, script=False, **environ):
+def settled(*words, generation="hopper", gib=80, devices=8, script=False, **environ):
     hosts, overrides = max(devices // 8, 1), parse(words)
     shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=gib * 2**30)
-    config = compose(overrides, "hopper", shape.memory_bytes)
-    config, environment = settings(config, shape, overrides, script, environ)
+    config = compose(overrides, generation, shape.memory_bytes)
+    return settings(config, shape, overrides, script, environ)
+
+
+def chosen(*words, **machine):
+    config, environment = settled(*words, **machine)
     pipelined = any("pipeline" in name for name in environment.flags)
     return config.model.unroll, pipelined, environment.variable_values.get(FRACTION)
 
@@ -52,8 +56,5 @@ def test_a_tuned_preset_keeps_the_unrolling(tmp_path, monkeypatch):
     [("ampere", 1, True), ("hopper", 1, False), ("hopper", 4, True)],
 )
 def test_where_unrolled_layers_travel_whole(generation, hosts, combined):
-    overrides = parse(["model=llama2_7b"])
-    shape = Shape(hosts=hosts, per_host=8, memory_bytes=80 * 2**30)
-    config = compose(overrides, generation, shape.memory_bytes)
-    flags = settings(config, shape, overrides, False, {})[1].flags
+    flags = settled("model=llama2_7b", generation=generation, devices=8 * hosts)[1].flags
     assert ("xla_gpu_all_gather_combine_threshold_bytes" in flags) == combined
