@@ -76,7 +76,7 @@ def main() -> None:
     peer = [sys.executable, str(Path(__file__).with_name("peer.py")), "--python", arguments.python]
     shares = {  # what a part leaves over goes to the later ones
         "ceilings": (1, [*bench, "bench.ceilings=true"]),
-        "plan": (1, [*JAXRIG, "plan", "--json", *ARMS, *words, "target.count=1"]),
+        "plan": (1, [*JAXRIG, "plan", "--json", *words, *ARMS, "target.count=1"]),
         "tests": (4, [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]),
         "arms": (4, [*bench, *ARMS, "bench.trials=2", one]),
         "peer": (5, [*peer, "--rounds=1", *words]),
