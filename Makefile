@@ -82,7 +82,7 @@ test: $(dev) $(cuda) ## the tests that need no GPU, Docker or scheduler, but for
 	$(pytest_pairs) -m 'not slow and $(no_services)' $(value ARGS)
 
 test-quick: $(dev) ## the tests that start no ranks and compile nothing
-	$(pytest_pairs) -m 'not (ranks or compiler or processes or slow or gpu) and $(no_services)' $(value ARGS)
+	$(pytest_pairs) -m 'not (ranks or compiler or processes or stand_in or slow or gpu) and $(no_services)' $(value ARGS)
 
 test-slow: $(dev) $(cuda) ## the heaviest tests
 	$(pytest_pairs) -m 'slow and $(no_services)' $(value ARGS)
