@@ -61,7 +61,7 @@ def host(tmp_path_factory):
     """`host(gpu, gpu, ...)` is the environment in which the real nvidia-ml-py finds those GPUs."""
     folder = tmp_path_factory.mktemp("nvml")
     compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    source, library = ROOT / "tests/support/nvml.c", folder / "libnvidia-ml.so.1"
+    source, library = ROOT / "tests/support/stand_in/nvml.c", folder / "libnvidia-ml.so.1"
     subprocess.run([*compiler, "-shared", "-fPIC", "-o", library, source], check=True)
 
     def environ(*gpus, **more):

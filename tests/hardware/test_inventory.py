@@ -154,7 +154,7 @@ def test_cuda_12_gets_a_warning_only_where_its_cublas_is_faulty(env, host):
 @pytest.mark.processes
 def test_a_library_that_lacks_a_function_ends_no_command(env, host, tmp_path):
     compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    files = ["-o", tmp_path / "libnvidia-ml.so.1", ROOT / "tests/support/nvml.c"]
+    files = ["-o", tmp_path / "libnvidia-ml.so.1", ROOT / "tests/support/stand_in/nvml.c"]
     subprocess.run([*compiler, "-shared", "-fPIC", "-DOLD_DRIVER", *files], check=True)
     old = {"LD_LIBRARY_PATH": str(tmp_path)}
     assert len(env(**host(H100) | old).json()["gpus"]) == 1
