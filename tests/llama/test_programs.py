@@ -1,5 +1,7 @@
 """What the built-in model compiles to, read from XLA's GPU compiler."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.compiler
@@ -41,10 +43,14 @@ def test_llama3_8b_in_fp8_multiplies_and_travels_in_fp8_and_fits(cli):
 
 def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):
     words = (*GOAL, "model.layers=4", "model.unroll=1", "train.global_batch=8", "xla=[auto,cublas]")
-    bf16, fp8 = plan(cli, *words, "precision=bf16,fp8")
+    bf16, fp8 = plan(cli, *words, "precision=bf16,fp8", "run_dir=out")
     assert list(bf16["matmuls"]) == list(fp8["matmuls"]) == ["cublas"]
     assert 1 <= excess_flops(bf16) <= 1.03
     assert_fp8(fp8, layers=4)
+    # Only the highest precision turns fast accumulation off: two of each linear's three matmuls.
+    calls = re.findall(r".*__cublas\$lt\$matmul\$f8.*", (cli.folder / "out/arm-1.hlo").read_text())
+    exact = ['"HIGHEST","HIGHEST"' in call for call in calls]
+    assert exact.count(True) == 2 * exact.count(False) > 0
 
 
 @pytest.mark.slow

@@ -4,7 +4,11 @@ FP8 has so little range that a tensor must be scaled into it first. "Current" sc
 scale from the tensor's own largest value, so there is no history to keep, and a checkpoint is the
 same as in bf16. Weights and activations use e4m3, which has more digits; gradients use e5m2, which
 has more range. A linear has three matmuls (its output, and the gradients of its input and of its
-weight), and all three get FP8 operands. Their sums are in fp32 and their results in bf16.
+weight), and all three get FP8 operands. Their results are in bf16.
+
+At the default precision, XLA lets cuBLAS sum FP8 products in a fast mode with fewer digits than
+fp32. The forward matmul takes that. Gradients need the exact sums (a weight's runs over all
+tokens), so the backward matmuls ask for the highest precision, which only turns that mode off.
 
 JAX has no scaled FP8 matmul. XLA's GPU compiler makes one of exactly this pattern:
 
@@ -66,7 +70,10 @@ def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
 def _backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     g = _rounded(g, GRADIENTS)
-    return jnp.einsum("to,io->ti", g, kernel), jnp.einsum("ti,to->io", x, g)
+    return (
+        jnp.einsum("to,io->ti", g, kernel, precision="highest"),
+        jnp.einsum("ti,to->io", x, g, precision="highest"),
+    )
 
 
 _matmul = jax.custom_vjp(lambda x, kernel: _forward(x, kernel)[0])
