@@ -6,12 +6,18 @@ import random
 import pytest
 
 from jaxrig import cli
+from jaxrig.bench.entrants import enter
+from jaxrig.config import overrides
+from jaxrig.config.arms import Arm
 from jaxrig.errors import UsageError
+from jaxrig.flags.parse import parse
+from jaxrig.job.site import survey
 from jaxrig.trace import find
 from jaxrig.trace.explanation import explain
 from jaxrig.trace.kinds import kind_of
 from jaxrig.trace.programs import Operation
 from jaxrig.trace.reader import from_jaxlib
+from support.in_process import InProcess
 
 GEMM, FLASH = "nvjet_tst_128x256_64x4_2x1_v_bz_coopA_NNT", "cudnn_generated_fort_native_sdpa_sm90"
 NCCL, ADD = "ncclDevKernel_AllGather_RING_LL", "loop_add_fusion"
@@ -24,7 +30,7 @@ ENTRY %main (a: bf16[8192,8192]) -> bf16[8192,8192] {
 """
 
 
-def write(path, *streams, steps=5, period=10, operation="jit(step)/mlp"):
+def write(path, *streams, steps=5, period=10, operation="jit(step)/mlp", prefix="op."):
     """Each stream is one step's (kernel, start, duration)."""
     names = sorted({kernel for stream in streams for kernel, *_ in stream})
     text = 'planes { name: "/device:GPU:0" '
@@ -42,7 +48,7 @@ def write(path, *streams, steps=5, period=10, operation="jit(step)/mlp"):
                     offset_ps: {round((step * period + start) * 1e9)}
                     duration_ps: {round(duration * 1e9)}
                     stats {{ metadata_id: 1 str_value: "jit_step" }}
-                    stats {{ metadata_id: 2 str_value: "op.{number}" }}
+                    stats {{ metadata_id: 2 str_value: "{prefix}{number}" }}
                     stats {{ metadata_id: 3 str_value: {operation!r} }} }}"""
         text += "}"
     profile = from_jaxlib("_profile_data", "jax.profiler", "ProfileData")
@@ -145,6 +151,63 @@ def test_a_run_folder_gives_the_slowest_rank_the_estimate_a_page_and_a_profile(t
     assert "&lt;script&gt;" in page and "<script" not in page and "http" not in page
     assert f"pgle_profile_file_or_directory_path={tmp_path}/profile/pgle.pb" in err
     assert b"op.1" in (tmp_path / "profile/pgle.pb").read_bytes()
+
+
+def test_a_trace_with_cuda_graphs_says_so_and_gives_no_profile(tmp_path, capsys):
+    graph = {"prefix": "command_buffer_", "operation": "jit(step)/dot_product_attention"}
+    write(of_rank(tmp_path, 0), [(GEMM, 0, 6), (ADD, 6, 4)], **graph)
+    setup = {"env": {}, "origins": {}, "hardware": {}}
+    (tmp_path / "environment.json").write_text(json.dumps(setup))
+    assert cli.main(["explain", "--json", str(tmp_path)]) == 0
+    out, err = capsys.readouterr()
+    result = json.loads(out)
+    assert advice_of(result) == ["cuda_graphs"]
+    assert [kernel["kind"] for kernel in result["kernels"]] == ["matmul", "other"]
+    assert sorted(path.name for path in tmp_path.glob("profile/*.*")) == [
+        "explain.html",
+        "explain.json",
+    ]
+    assert "pgle" not in err
+
+
+@pytest.mark.parametrize(("prefix", "graphs_may_help"), [("op.", True), ("command_buffer_", False)])
+def test_a_launch_bound_step_is_left_xlas_own_choice_of_graphs(tmp_path, prefix, graphs_may_help):
+    stream = [(f"k{i}", i / 4, 0.1) for i in range(40)]
+    advice = explain({0: write(tmp_path / "t.xplane.pb", stream, prefix=prefix)})["advice"][0]
+    assert advice["kind"] == "launch_bound"
+    assert ("CUDA graphs" in advice["remedy"]) == graphs_may_help
+    assert "command_buffer=" not in advice["remedy"]  # any list would replace the wider default
+
+
+def test_a_kernel_in_a_graph_is_found_in_the_program_by_its_name(tmp_path):
+    def field(number, *parts):
+        """Of a protobuf message, for a number under 16 and fewer than 128 bytes."""
+        return bytes([number << 3 | 2, len(b"".join(parts))]) + b"".join(parts)
+
+    instruction = field(2, field(1, b"loop_add_fusion.2"), field(7, field(2, b"mlp/add")))
+    stored = field(5, field(6, field(1, field(3, instruction))))
+    programs = field(4, field(2, field(2, b"jit_step(None)"), stored))
+    path = write(tmp_path / "t.xplane.pb", [(f"{ADD}_2", 0, 9)], prefix="command_buffer_")
+    path.write_bytes(path.read_bytes() + field(1, field(2, b"/host:metadata"), programs))
+    assert [kernel["operation"] for kernel in explain({0: path})["kernels"]] == ["mlp/add"]
+
+
+@pytest.mark.processes
+def test_a_profiled_run_has_no_cuda_graphs_unless_they_are_asked_for(tmp_path, cache):
+    here, flag = InProcess(tmp_path, cache), "xla_gpu_enable_command_buffer"
+
+    def setting(*words, **environ):
+        shown = here("env", "--json", "gpu=hopper", *words, **environ).json()
+        return parse(shown["env"]["XLA_FLAGS"], "").flags.get(flag), shown["origins"].get(flag, "")
+
+    assert setting() == (None, "")
+    value, origin = setting("profile=true")
+    assert (value, origin.split()[0]) == ("", "profile=true")
+    assert setting("profile=true", f"++xla.flags.{flag}=+FUSION")[0] == "+FUSION"
+    assert setting("profile=true", XLA_FLAGS=f"--{flag}=FUSION")[0] == "FUSION"
+    arm = Arm("of a bench", overrides.parse(["gpu=hopper", "profile=true"]))
+    with here.inside():
+        assert flag not in enter(survey(arm.overrides), arm, ("a.py",)).job.environment.flags
 
 
 def test_a_damaged_file_is_explained_or_refused_and_never_crashes(tmp_path):

@@ -52,7 +52,7 @@ def enter(site: Site, arm: Arm, script: tuple[str, ...]) -> Entrant:
     environ = arm.environ(site.environ)
     environ.pop(PROGRAMS_VARIABLE, None)
     site = replace(site, environ=environ)
-    as_run = prepare(site, arm.overrides, script)
+    as_run = prepare(site, arm.overrides, script, timed=True)
     # The user's cache would give all trials one compile, whose luck would go unseen.
     job = _with_cache(as_run, None)
     no_checkpoints = replace(job.config.checkpoint, dir=None)

@@ -10,6 +10,7 @@ from jaxrig.commands.invocation import Invocation
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.report import explain_page, explain_text
 from jaxrig.trace import find
+from jaxrig.trace.advice import CUDA_GRAPHS
 from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
 
 _SUMMARY_KERNELS = 5
@@ -28,7 +29,8 @@ def _write(result: Explanation, traces: Mapping[int, Path]) -> None:
     say(f"page: {folder / 'explain.html'}")
     # The slowest rank waits least, so its collectives show their own times.
     measured = traces.get(result["slowest_rank"] or 0, first)
-    if result["platform"] == "gpu" and (profile := scheduler_profile(measured)):
+    named = all(advice["kind"] != CUDA_GRAPHS for advice in result["advice"])
+    if result["platform"] == "gpu" and named and (profile := scheduler_profile(measured)):
         (folder / "pgle.pb").write_bytes(profile)
         flag = f"++xla.flags.xla_gpu_pgle_profile_file_or_directory_path={folder / 'pgle.pb'}"
         say(f"to have XLA schedule by these times (PGLE): {shlex.quote(flag)}")

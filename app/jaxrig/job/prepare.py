@@ -19,6 +19,7 @@ from jaxrig.workload.describe import describe
 
 CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 CACHE_SWITCH = "JAX_ENABLE_COMPILATION_CACHE"
+_CUDA_GRAPHS = "xla_gpu_enable_command_buffer"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,18 @@ def _visible_devices(gpus: tuple[Gpu, ...], listed: str) -> dict[str, Setting]:
     return {"CUDA_VISIBLE_DEVICES": Setting(uuids, "jaxrig (the GPUs in use, by UUID)")}
 
 
-def prepare(site: Site, overrides: Overrides, script: tuple[str, ...] = ()) -> Job:
+def _without_cuda_graphs(environment: Environment) -> Environment:
+    """A trace names the graph in place of each kernel's instruction. Any other choice stands."""
+    if _CUDA_GRAPHS in environment.flags:
+        return environment
+    off = Setting("", "profile=true (CUDA graphs hide the kernels' names from a trace)")
+    return replace(environment, flags=environment.flags | {_CUDA_GRAPHS: off})
+
+
+def prepare(
+    site: Site, overrides: Overrides, script: tuple[str, ...] = (), *, timed: bool = False
+) -> Job:
+    """A job that is `timed` keeps the flags that it would have without a profile."""
     config = site.compose(overrides)
     launch = config.launch
     if site.gpus_absent and launch.processes is None:
@@ -114,6 +126,8 @@ def prepare(site: Site, overrides: Overrides, script: tuple[str, ...] = ()) -> J
             "env.CUDA_VISIBLE_DEVICES would bypass the check of the GPUs",
             remedy="set CUDA_VISIBLE_DEVICES in the environment of jaxrig itself",
         )
+    if config.profile and config.gpu.name != "cpu" and not timed:
+        environment = _without_cuda_graphs(environment)
     fixed = _compile_cache(site, config, placement, environment.variable_values)
     if not site.gpus_absent:
         why = "jaxrig (the planned backend)"

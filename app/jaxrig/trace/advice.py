@@ -12,6 +12,7 @@ from jaxrig.trace.timing import Timing
 _LARGE = 0.2  # of a step. Idle time and the ranks' differences are noisy, so they must reach this
 _NOTABLE = 0.1
 _LEAST_SECONDS = 0.002  # a shorter difference between ranks may be the host's scheduler
+CUDA_GRAPHS = "cuda_graphs"
 
 
 def slowest(timings: Sequence[Timing]) -> Timing:
@@ -44,6 +45,22 @@ def _slow_rank(timings: Sequence[Timing]) -> Iterator[Advice]:
     )
 
 
+def _has_graphs(timings: Sequence[Timing]) -> bool:
+    return any(kernel.work.in_graph for timing in timings for kernel in timing.device.kernels)
+
+
+def _graphs(timings: Sequence[Timing]) -> Iterator[Advice]:
+    if _has_graphs(timings):
+        yield Advice(
+            kind=CUDA_GRAPHS,
+            evidence="kernels ran inside CUDA graphs, which the trace names (command_buffer) in "
+            "place of their operations: sources and kinds may be missing, and there is no profile "
+            "for PGLE",
+            remedy="trace without graphs: jaxrig run profile=true does, unless a flag turns them "
+            "on; elsewhere, add --xla_gpu_enable_command_buffer= to XLA_FLAGS",
+        )
+
+
 def _idle(timings: Sequence[Timing]) -> Iterator[Advice]:
     """Of a typical device, since one that is idle alone is a slow rank."""
     stalled = statistics.median_low(timing.stalled for timing in timings)
@@ -64,11 +81,16 @@ def _idle(timings: Sequence[Timing]) -> Iterator[Advice]:
             remedy="prefetch batches in a thread, and read the loss only every few steps",
         )
     if brief >= _LARGE and timings[0].device.name.startswith("GPU"):
+        remedy = "jit the whole step, and raise the batch"
+        if not _has_graphs(timings):
+            remedy += (
+                ". XLA's default CUDA graphs shorten such gaps, and this trace has none: time a "
+                "run without profile=true, and with xla_gpu_enable_command_buffer unset"
+            )
         yield Advice(
             kind="launch_bound",
             evidence=f"the GPUs are idle for {units.percent(brief)} of the time in short gaps",
-            remedy="jit the whole step and raise the batch, or launch kernels as CUDA graphs: "
-            "++xla.flags.xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUSTOM_CALL",
+            remedy=remedy,
         )
 
 
@@ -93,7 +115,8 @@ def _kernels(timings: Sequence[Timing]) -> Iterator[Advice]:
             kind="attention_scores",
             evidence=f"attention that keeps its scores in memory takes {units.percent(unfused)} of "
             "the kernels' time",
-            remedy='model.attention=cudnn, or jax.nn.dot_product_attention(implementation="cudnn")',
+            remedy='model.attention=cudnn, or jax.nn.dot_product_attention(implementation="cudnn")'
+            "; both need 16 bits and an even sequence length",
         )
     if (copies := share(lambda work: work.kernel in ("MemcpyH2D", "MemcpyD2H"))) >= _LARGE:
         yield Advice(
@@ -118,5 +141,5 @@ def advise(timings: Sequence[Timing]) -> list[Advice]:
     """On CPU, kernels and collectives are not the GPU's, so only the host's faults are named."""
     advice = [*_slow_rank(timings), *_idle(timings)]
     if timings[0].device.name.startswith("GPU"):
-        advice += [*_communication(timings), *_kernels(timings)]
+        advice += [*_communication(timings), *_kernels(timings), *_graphs(timings)]
     return advice

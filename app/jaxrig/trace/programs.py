@@ -6,6 +6,7 @@ changes the number of a field.
 """
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -150,16 +151,26 @@ class Programs:
     def __init__(self, trace: bytes) -> None:
         self._stored: dict[str, _Message] = {}  # by "jit_step(7)": its name and its id
         self._read: dict[str, dict[str, Operation]] = {}
+        self._by_kernel: dict[str, dict[str, str]] = {}
         for plane in _Message(memoryview(trace)).all(_PLANES):
             if plane.text(_PLANE_NAME) == "/host:metadata":
                 for entry in plane.all(_EVENT_METADATA):
                     metadata = entry.one(_MAP_VALUE)
                     self._stored[metadata.text(_METADATA_NAME)] = metadata
 
-    def operation(self, program: str, instruction: str) -> Operation | None:
+    def _of(self, program: str) -> dict[str, Operation]:
         if program not in self._stored:
-            return None
+            return {}
         if program not in self._read:
             stat = self._stored[program].one(_STATS)
             self._read[program] = _operations(stat.one(_STAT_BYTES).one(_MODULE))
-        return self._read[program].get(instruction)
+        return self._read[program]
+
+    def operation(self, program: str, instruction: str) -> Operation | None:
+        return self._of(program).get(instruction)
+
+    def instruction_of(self, program: str, kernel: str) -> str | None:
+        """XLA names a kernel of its own after the instruction: `fusion.3` gives `fusion_3`."""
+        if program not in self._by_kernel:
+            self._by_kernel[program] = {re.sub(r"\W", "_", n): n for n in self._of(program)}
+        return self._by_kernel[program].get(kernel)

@@ -20,6 +20,7 @@ from jaxrig.trace.programs import Operation, Programs
 _NANOSECOND = 1e-9
 _FIRST_BYTE = b"\n"  # field 1 of the file's message: a plane
 _CONTAINERS = ("while", "conditional", "call")  # their events span those of their bodies
+_CUDA_GRAPH = re.compile(r"command_buffer([._]\d+)*")  # stands where an instruction's name would
 _COMPILES = re.compile(r"backend_compile")
 REMEDY = "give a run folder made with profile=true, or an .xplane.pb file from jax.profiler"
 
@@ -32,6 +33,7 @@ class Work(NamedTuple):
     instruction: str
     operation: Operation
     kind: str
+    in_graph: bool = False  # whether a CUDA graph launched it
 
 
 class Kernel(NamedTuple):
@@ -81,15 +83,17 @@ class _Reader:
         self._work = cache(self._describe)
 
     def _describe(self, kernel: str, program: str, instruction: str, name: str) -> Work:
+        in_graph = bool(_CUDA_GRAPH.fullmatch(instruction))
         try:
+            if in_graph:  # `name` is then the graph's too
+                instruction, name = self._programs.instruction_of(program, kernel) or "", ""
             operation = self._programs.operation(program, instruction)
         except (ValueError, IndexError, TypeError):  # the kernels' own names still tell much
             operation = None
         if operation is None or (name and not operation.name):
             operation = Operation(opcode=operation.opcode if operation else "", name=name)
-        return Work(
-            kernel, program, instruction, operation, kind_of(kernel, instruction, operation)
-        )
+        kind = kind_of(kernel, instruction, operation)
+        return Work(kernel, program, instruction, operation, kind, in_graph)
 
     def _add(self, device: Device, event: Any, stats: dict[str, Any]) -> Kernel:
         module = stats.get("hlo_module")
