@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from jaxrig.cluster import sagemaker
 from jaxrig.cluster.peers import HostLost
 from jaxrig.commands.help import COMMANDS, USAGE, of_command
 from jaxrig.commands.invocation import Invocation
@@ -129,6 +130,8 @@ def _with_experiment(invocation: Invocation, name: str | None, folder: str | Non
 
 def interpret(argv: Sequence[str], standing: str = "") -> Invocation:
     """`standing` is the text of JAXRIG_ARGS, which the command line overrides."""
+    if argv and argv[0] == sagemaker.ARGUMENT:  # it names no command, so that JAXRIG_ARGS can
+        argv = argv[1:]
     words = _with_standing(_split(argv), standing)
     command, options, after, path = words.command or "run", words.options, words.script, None
     _check_options(command, words)

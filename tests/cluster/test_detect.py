@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxrig.cli import interpret
 from jaxrig.cluster.detect import detect, left_alone
 from jaxrig.errors import UsageError
 from support import H100, config_of, free_port
@@ -29,6 +30,8 @@ TORCHRUN = MASTER | variables(
 )
 KUBEFLOW = MASTER | variables("RANK=1 WORLD_SIZE=16 PET_NNODES=2 PET_NODE_RANK=1")
 PMI = variables("PMI_RANK=1 PMI_SIZE=4")
+TRAIN_JOB = variables("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=1 JAX_COORDINATOR_ADDRESS=a-0.a:6000")
+JAX_JOB = variables("NUM_PROCESSES=3 PROCESS_ID=0 COORDINATOR_ADDRESS=a-0 COORDINATOR_PORT=6666")
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,9 @@ PMI = variables("PMI_RANK=1 PMI_SIZE=4")
         (SRUN | TORCHRUN, (8, 5, 2, "head")),
         (KUBEFLOW | TORCHRUN, (8, 5, 2, "head")),
         (KUBEFLOW, (2, 1, 2, "head")),
+        (TRAIN_JOB | variables("RANK=0 WORLD_SIZE=1"), (2, 1, 2, "a-0.a")),
+        (JAX_JOB, (3, 0, 3, "a-0")),
+        (SRUN | TRAIN_JOB, (16, 9, 2, "gpu07")),
         (MASTER | variables("RANK=2 WORLD_SIZE=3"), (3, 2, 3, "head")),
         (MASTER | variables("NODE_RANK=1 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8"), (2, 1, 2, "head")),
         ({"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "head\nb\n"}, (2, 1, 2, "head")),
@@ -53,6 +59,31 @@ def test_schedulers_need_no_arguments(environ, expected):
     found = detect(LAUNCH, environ)
     assert (found.launchers, found.index, found.hosts, found.address) == expected
     assert left_alone(LAUNCH, environ) is None
+
+
+def test_kubeflows_port_is_in_the_address_or_beside_it():
+    assert (detect(LAUNCH, TRAIN_JOB).port, detect(LAUNCH, JAX_JOB).port) == (6000, 6666)
+    found = detect(LAUNCH, JAX_JOB | {"COORDINATOR_ADDRESS": "[fd00::1]"})
+    assert (found.address, found.port) == ("fd00::1", 6666)
+
+
+def test_sagemakers_file_places_an_image_without_its_toolkit(tmp_path):
+    environ = {"SAGEMAKER_BASE_DIR": str(tmp_path)}
+    assert detect(LAUNCH, environ).launchers == 1
+    resources = tmp_path / "input/config/resourceconfig.json"
+    resources.parent.mkdir(parents=True)
+    resources.write_text('{"current_host": "algo-2", "hosts": ["algo-1", "algo-2", "algo-3"]}')
+    found = detect(LAUNCH, environ)
+    assert (found.launchers, found.index, found.address) == (3, 1, "algo-1")
+    for damaged in ("", "[]", '{"hosts": ["a", "b"]}', '{"current_host": "c", "hosts": ["a"]}'):
+        resources.write_text(damaged)
+        with pytest.raises(UsageError, match=r"resourceconfig\.json"):
+            detect(LAUNCH, environ)
+
+
+def test_sagemakers_argument_runs_what_jaxrig_args_says():
+    assert interpret(["train", "xla=o1"]) == interpret(["run", "xla=o1"])
+    assert interpret(["train"], "bench xla=o1") == interpret(["bench", "xla=o1"])
 
 
 def test_the_master_port_is_used_unless_torchrun_holds_it():
@@ -72,6 +103,10 @@ def test_the_master_port_is_used_unless_torchrun_holds_it():
         ({"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "3"}, None),
         (variables("RANK=0 WORLD_SIZE=1"), None),
         (variables("NODE_RANK=1 WORLD_SIZE=16"), "WORLD_SIZE=16"),
+        (TRAIN_JOB | variables("JAX_NUM_PROCESSES=1 JAX_PROCESS_ID=0"), None),
+        (variables("JAX_NUM_PROCESSES=2"), "not JAX_PROCESS_ID or JAX_COORDINATOR_ADDRESS"),
+        (variables("NUM_PROCESSES=2 PROCESS_ID=1"), "not COORDINATOR_ADDRESS"),
+        (variables("NUM_PROCESSES=8"), None),
     ],
 )
 def test_a_job_stays_on_one_host_and_says_so_where_more_were_meant(environ, warning):
@@ -91,6 +126,8 @@ def test_a_job_stays_on_one_host_and_says_so_where_more_were_meant(environ, warn
         (SRUN | {"SLURM_STEP_NUM_TASKS": "1000"}, "at most"),
         (SRUN | {"SLURM_STEP_NUM_NODES": "0"}, "cannot be"),
         (KUBEFLOW | {"PET_NNODES": "1:4"}, "PET_NNODES"),
+        (TRAIN_JOB | {"JAX_PROCESS_ID": "2"}, "cannot be"),
+        (JAX_JOB | {"COORDINATOR_PORT": "http"}, "COORDINATOR_PORT"),
         ({"SM_HOSTS": "algo-1", "SM_CURRENT_HOST": "algo-1"}, "SM_HOSTS"),
     ],
 )
@@ -100,11 +137,11 @@ def test_variables_that_make_no_job_are_refused(environ, message):
     assert detect(config_of("launch.scheduler=none").launch, environ).launchers == 1
 
 
-NAMES = sorted({*SRUN, *TORCHRUN, *KUBEFLOW, *PMI, "MPI_LOCALNRANKS", "SM_HOSTS"})
+NAMES = sorted({*SRUN, *TORCHRUN, *KUBEFLOW, *JAX_JOB, *PMI, "MPI_LOCALNRANKS", "SM_HOSTS"})
 
 
 @given(
-    st.sampled_from([SRUN, TORCHRUN, KUBEFLOW, PMI | MASTER, {"SM_CURRENT_HOST": "1"}]),
+    st.sampled_from([SRUN, TORCHRUN, KUBEFLOW, JAX_JOB, PMI | MASTER, {"SM_CURRENT_HOST": "1"}]),
     st.dictionaries(st.sampled_from(NAMES), st.text('0129-[]"', max_size=6), max_size=3),
 )
 def test_any_values_give_a_place_in_a_job_or_a_reason(environ, changes):
@@ -115,12 +152,15 @@ def test_any_values_give_a_place_in_a_job_or_a_reason(environ, changes):
 
 @pytest.mark.processes
 def test_two_kubeflow_pods_become_one_job(cli, host):
-    script = cli.write("who.py", "import os; print(os.environ['JAXRIG_PROCESSES'])")
-    pod = KUBEFLOW | host(H100, H100) | {"MASTER_ADDR": "127.0.0.1"}
-    pod["MASTER_PORT"] = str(free_port())
-    pods = [cli.start("--", script, **pod | {"RANK": i, "PET_NODE_RANK": i}) for i in "01"]
+    code = """
+        from os import environ
+        print(*map(environ.get, ["JAXRIG_PROCESSES", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"]))
+    """
+    script = cli.write("who.py", code)
+    pod = TRAIN_JOB | host(H100, H100) | {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}"}
+    pods = [cli.start("--", script, **pod | {"JAX_PROCESS_ID": i}) for i in "01"]
     lines = [line for running in pods for line in running.finish().ok().out.splitlines()]
-    assert sorted(lines) == [f"[rank {rank}] 4" for rank in range(4)]
+    assert sorted(lines) == [f"[rank {rank}] 4 4 {rank}" for rank in range(4)]
 
 
 @pytest.mark.processes

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from jaxrig.cluster import mpich, openmpi, sagemaker, skypilot, slurm, torchrun
+from jaxrig.cluster import kubeflow, mpich, openmpi, sagemaker, skypilot, slurm, torchrun
 from jaxrig.cluster.launchers import (
     LEFT_OVER,
     LOOPBACK,
@@ -25,6 +25,7 @@ _SCHEDULERS = (
     slurm.detect,
     mpich.detect,
     torchrun.detect,
+    kubeflow.detect,
     skypilot.detect,
     sagemaker.detect,
 )
@@ -85,7 +86,7 @@ def left_alone(launch: LaunchConfig, environ: Mapping[str, str]) -> tuple[str, s
             f"Slurm gave this job {nodes} nodes, but without srun only this one is used",
             "start it as `srun jaxrig ...`, or ask for launch.nodes=1",
         )
-    if hint := torchrun.left_alone(environ):
+    if hint := torchrun.left_alone(environ) or kubeflow.left_alone(environ):
         return (
             f"{hint}, so it trains alone",
             "set launch.nodes, launch.node_rank and launch.coordinator, or ask for launch.nodes=1",

@@ -15,6 +15,8 @@ USER_ENVIRONMENT = "your environment"
 COMMAND_LINE = "the command line"
 MEMORY_FRACTION = variables.MEMORY_FRACTION
 _OLD_MEMORY_FRACTION = variables.OLD_MEMORY_FRACTION
+# A scheduler's. They are no settings, for hosts to agree on or a repeated run to compare.
+_PLACE_IN_JOB = ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES", "JAX_COORDINATOR_")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ def user_layer(environ: Mapping[str, str], also: Iterable[str]) -> Layer:
     """The user's own variables that matter to a run, and any others named in `also`."""
     names = set(also)
     own = without_baked(environ)
-    env = {name: own[name] for name in own if name.startswith(variables.CHECKED) or name in names}
+    matter = [name for name in own if name.startswith(variables.CHECKED) or name in names]
+    env = {name: own[name] for name in matter if not name.startswith(_PLACE_IN_JOB)}
     return Layer(USER_ENVIRONMENT, env=env, source=Source.ENVIRONMENT)
 
 
