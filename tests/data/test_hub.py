@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
 
+from jaxrig.data import hub
 from jaxrig.data.hub import fetch
 from jaxrig.errors import UsageError
 
@@ -22,7 +24,11 @@ FILES = {"config.json": b"{}", "model.safetensors": b"weights", "onnx/config.jso
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
-        if "/owner/model" not in self.path and "/owner/gated" not in self.path:
+        if status := re.search(r"/status/(\d+)", self.path):
+            self.answer(int(status[1]), b"", {"X-Error-Message": "its words"})
+        elif "/owner/model-busy" in self.path and self.is_first_of_its_kind():
+            self.answer(429, b"", {"Retry-After": "0"})
+        elif "/owner/model" not in self.path and "/owner/gated" not in self.path:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": name, "size": len(FILES[name])} for name in FILES]
@@ -36,6 +42,9 @@ class Hub(BaseHTTPRequestHandler):
             )
 
     do_HEAD = do_GET
+
+    def is_first_of_its_kind(self):
+        return self.server.requests.count((self.command, self.path)) == 1
 
     def answer(self, status, body, headers=()):
         self.send_response(status)
@@ -112,7 +121,7 @@ def test_without_the_hub_only_what_another_program_cached_is_served(monkeypatch,
     ("name", "message"),
     [
         ("owner/gated", "is gated.*ask for access.*HF_TOKEN"),
-        ("owner/absent", "no such model.*spelling"),
+        ("owner/absent", "asks for a token.*misspelt.*spelling.*HF_TOKEN"),
         ("models/lama", "no such folder.*models/llama"),
         ("./models/lama", "no such folder.*models/llama"),
         ("models/llama/config.json", "is a file.*models/llama"),
@@ -124,3 +133,27 @@ def test_each_failure_has_its_remedy(tmp_path, name, message):
     (tmp_path / "models/llama/config.json").touch()
     with pytest.raises(UsageError, match=f"(?s)^key=.*{message}"):
         fetch(name, ["config.json"], "key")
+
+
+@pytest.mark.parametrize(
+    ("status", "token", "message"),
+    [
+        (401, "old", "rejects your token.*its words.*a valid token"),
+        (403, "narrow", "denies your token access.*its words.*permissions"),
+        (403, "", "denies access.*set HF_TOKEN"),
+        (404, "good", "no such model.*spelling"),
+        (429, "", "limits this host's requests.*try again"),
+        (503, "", "fails.*503.*try again"),
+    ],
+)
+def test_each_answer_of_the_hub_is_told_apart(monkeypatch, status, token, message):
+    monkeypatch.setattr(hub, "_RETRIES", 0)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", not token)
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UsageError, match=f"(?s){message}"):
+        fetch(f"status/{status}", ["config.json"], "key")
+
+
+def test_a_busy_hub_is_asked_again_for_the_listing_and_for_a_file():
+    folder = fetch("owner/model-busy", ["config.json"], "key")
+    assert (folder / "config.json").read_bytes() == FILES["config.json"]

@@ -21,6 +21,8 @@ from jaxrig.paths import cache_dir, writable_dir, write_json
 FORMAT = 1
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ANSWER_SECONDS = 20
+_TRY_LATER = (429, 500, 502, 503, 504)
+_RETRIES = 5
 _OFFLINE_SECONDS = 3600  # how long a listing that was made without the hub stands
 
 
@@ -87,7 +89,7 @@ def _download(name: str, patterns: Sequence[str], key: str, record: Path) -> Pat
     listing = _read(record)
     try:
         if listing is None or listing["expires"] is not None:
-            listing = _list(hub, name, patterns)
+            listing = _list(name, patterns)
         folder = Path(listing["folder"])
         missing = _missing(listing, patterns)
         for number, file in enumerate(missing, 1):
@@ -102,20 +104,39 @@ def _download(name: str, patterns: Sequence[str], key: str, record: Path) -> Pat
     return folder
 
 
-def _list(hub: Any, name: str, patterns: Sequence[str]) -> Listing:
+def _model_info(name: str) -> dict[str, Any]:
+    """The client retries a download, but its `model_info` gives up at the first 429."""
+    from huggingface_hub import constants, utils
+
+    utils.validate_repo_id(name)
+    response = utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{name}",
+        params={"blobs": True},  # for the files' sizes
+        headers=utils.build_hf_headers(),
+        timeout=_ANSWER_SECONDS,
+        max_retries=_RETRIES,
+        retry_on_status_codes=_TRY_LATER,
+        retry_on_exceptions=(),  # a host with no network goes to its cache at once
+    )
+    utils.hf_raise_for_status(response)
+    return response.json()
+
+
+def _list(name: str, patterns: Sequence[str]) -> Listing:
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").absolute()
     try:
-        info = hub.HfApi().model_info(name, files_metadata=True, timeout=_ANSWER_SECONDS)
+        info = _model_info(name)
     except Exception as error:
         listing = _list_cached(repository)
         if listing is None or not _matching(listing, patterns):
             raise
         warn(f"the hub did not list {name} ({_first_line(error)}); using {listing['folder']}")
         return listing
-    files = {file.rfilename: file.size for file in info.siblings}
-    folder = repository / "snapshots" / info.sha
+    files = {file["rfilename"]: file.get("size") for file in info["siblings"]}
+    folder = repository / "snapshots" / info["sha"]
     return Listing(format=FORMAT, folder=str(folder), files=files, expires=None)
 
 
@@ -159,30 +180,65 @@ def _closest_folder(name: str) -> str | None:
     return str(path.with_name(match)) if match else None
 
 
+def _refusal(response: Any) -> tuple[str, str]:
+    """What an answer of the hub means, and the remedy."""
+    status, words = response.status_code, response.headers.get("X-Error-Message")
+    answer = f"HTTP {status}: {words}" if words else f"HTTP {status}"
+    has_token = "Authorization" in response.request.headers
+    if status == 401 and has_token:
+        return (
+            f"the hub rejects your token ({answer})",
+            "set HF_TOKEN to a valid token, or run `hf auth login`; a public model needs none",
+        )
+    if status == 401:  # it does not tell a stranger which private models exist
+        return (
+            f"the hub asks for a token ({answer}), as it does for a private or a misspelt model",
+            "check the spelling of owner/name; for a private model, set HF_TOKEN",
+        )
+    if status == 403 and has_token:
+        return (
+            f"the hub denies your token access ({answer})",
+            "set HF_TOKEN to a token with the permissions to read this model, and check any proxy",
+        )
+    if status == 403:
+        return f"the hub denies access ({answer})", "set HF_TOKEN, and check any proxy's rules"
+    if status == 404:
+        return (
+            "the hub shows no such model",
+            "check the spelling of owner/name; for a private model, set HF_TOKEN to a token that "
+            "may read it",
+        )
+    if status == 429:
+        return (
+            f"the hub still limits this host's requests ({answer})",
+            "try again in a few minutes; with HF_TOKEN set, the limit is your account's own",
+        )
+    return f"the hub fails ({answer})", "try again later, or give a folder that holds the files"
+
+
 def _explained(error: Exception, name: str, key: str) -> UsageError:
     from huggingface_hub import constants, errors
 
     # The client wraps some refusals in "not found in the cache".
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
     if isinstance(error, errors.GatedRepoError):
         return UsageError(
             f"{key}={name} is gated",
             remedy=f"ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN to a token "
             "of that account",
         )
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        if "/" in name and os.path.isdir(os.path.dirname(name)):
-            return UsageError(
-                f"{key}={name}: there is no such folder, and no such model on the hub",
-                closest=_closest_folder(name),
-                remedy="check the path",
-            )
+    if isinstance(error, errors.HFValidationError):
+        return _no_folder(name, key)
+    if response is not None:
+        meaning, remedy = _refusal(response)
+        if os.path.isdir(os.path.dirname(name)):
+            remedy = f"check the path. If it is a model of the hub, {remedy}"
         return UsageError(
-            f"{key}={name} is not a folder, and the hub shows no such model",
+            f"{key}={name}: there is no such folder, and {meaning}",
             closest=_closest_folder(name),
-            remedy="check the spelling of owner/name; for a private model, set HF_TOKEN",
+            remedy=remedy,
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return UsageError(
