@@ -92,6 +92,7 @@ checkpoint:
   dir: null # save here, and resume from here
   every: 100 # steps
   keep: 3 # the newest steps that stay
+  timeout_seconds: 1200 # end the job when one save takes longer
 
 export:
   dir: null # where `jaxrig export` writes the Hugging Face folder

@@ -16,6 +16,7 @@ TRANSFORMER = "jaxrig.workload.transformer.Transformer"
 MOST_HOSTS = 4096
 MOST_DEVICES_PER_HOST = 256
 MOST_DEVICES = 65536
+_LONGEST_SAVE_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,9 +191,11 @@ class CheckpointConfig:
     dir: str | None
     every: int
     keep: int
+    timeout_seconds: int = 1200
 
     def __post_init__(self) -> None:
-        at_least(1, "checkpoint", self, "every", "keep")
+        at_least(1, "checkpoint", self, "every", "keep", "timeout_seconds")
+        at_most(_LONGEST_SAVE_SECONDS, "checkpoint", self, "timeout_seconds")
         refuse_url(self.dir or "", "checkpoint.dir")
 
 

@@ -6,7 +6,8 @@ Orbax writes and reads each step. Which steps exist, and which are removed, is d
 
 import os
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from jax.experimental import multihost_utils
 from jaxrig import paths
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
+from jaxrig.rank.channel import Fatal
 from jaxrig.workload import checkpoint_folder, preflight, protocol
 from jaxrig.workload.audit import audit
 from jaxrig.workload.checkpoint_folder import DATA, SOURCE, STATE
 from jaxrig.workload.protocol import Workload, note
 
 _REASON_CHARACTERS = 200
+_WAKE_SECONDS = 0.5
 
 
 class _Damaged(Exception):
@@ -59,7 +62,9 @@ class Checkpoints:
         multihost_utils.sync_global_devices("checkpoint folder claimed")
         self._steps = checkpoint_folder.steps(self.folder)
         self.saved = max(self._steps, default=0)
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._writer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(), timeout_secs=config.checkpoint.timeout_seconds
+        )
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._infinite_by_design: frozenset[str] = frozenset()
@@ -180,8 +185,20 @@ class Checkpoints:
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None
-        if saving:
+        if saving is None:
+            return
+        limit = self.config.checkpoint.timeout_seconds
+        # A thread that never wakes looks stalled, and launch.stall_seconds would end the save.
+        deadline = time.monotonic() + limit
+        while not saving.done() and time.monotonic() < deadline:
+            wait([saving], _WAKE_SECONDS)
+        try:
             saving.result()
+        except TimeoutError as error:
+            raise Fatal(
+                f"saving step {self.saved} to {self.folder} took more than {limit} s",
+                remedy="raise checkpoint.timeout_seconds, or set checkpoint.dir to a faster disk",
+            ) from error
 
     def close(self) -> None:
         self._wait()
