@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxrig.report.views import plan_facts
+
 pytestmark = pytest.mark.compiler
 SCRIPT = Path(__file__).parent / "scripts/planted.py"
 ONE_LAYER = ("model=llama_150m", "model.layers=1", "model.vocab=256")
@@ -21,6 +23,11 @@ def advice_of(arm):
 
 def test_a_sound_script_gets_no_advice(planted):
     assert (planted()["advice"], planted()["caveats"]) == ([], [])
+
+
+def test_the_peak_says_that_it_lacks_cudnns_workspace(planted):
+    assert planted()["not_in_peak"] == ["cuDNN's workspace"]
+    assert "cuDNN's workspace" in dict(plan_facts(planted()))["not in the peak"]
 
 
 @pytest.mark.parametrize(

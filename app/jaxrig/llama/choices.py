@@ -32,14 +32,20 @@ def _with_model(config: Config, **choice: Any) -> Config:
     return replace(config, model=replace(config.model, **choice))
 
 
+def suits_cudnn(head_width: int) -> bool:
+    return head_width % 8 == 0 and head_width <= _CUDNN_MAX_HEAD_WIDTH
+
+
 def _cudnn_obstacle(config: Config) -> str | None:
     head_width = config.model.head_width
     if not abilities(config.gpu.name).cudnn_attention:
         return f"gpu={config.gpu.name}"
     if config.precision.name != "bf16":
         return f"precision={config.precision.name}"
-    if head_width % 8 or head_width > _CUDNN_MAX_HEAD_WIDTH:
+    if not suits_cudnn(head_width):
         return f"heads of width {head_width}"
+    if config.train.seq_len % 2:  # JAX refuses its backward pass
+        return f"the odd train.seq_len={config.train.seq_len}"
     return None
 
 

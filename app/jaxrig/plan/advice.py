@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxrig.config.schema import Config
-from jaxrig.plan import memory
-from jaxrig.plan.hlo import Module
+from jaxrig.llama import choices
+from jaxrig.plan import cudnn, memory
+from jaxrig.plan.hlo import Array, Module
 from jaxrig.plan.operations import Kernel, Loop, Operation, Start, has_matmul, walk
 from jaxrig.plan.rates import Rates
 from jaxrig.plan.result import Estimate, Plan
@@ -75,6 +76,30 @@ def _fp32_matmuls(evidence: Evidence) -> Iterator[Advice]:
     }
 
 
+def _remedy_for_scores(evidence: Evidence, scores: Array, head_width: int) -> str:
+    """JAX refuses cuDNN's backward pass at an odd length, and some widths of a head."""
+    config = evidence.config
+    if config and config.model.attention == "xla":
+        remedy = "model.attention=cudnn, with precision=bf16"
+        if config.train.seq_len % 2:
+            remedy += " and an even train.seq_len"
+        if not choices.suits_cudnn(head_width):
+            remedy += f". That takes no heads of width {head_width}: use a multiple of 8, up to 128"
+        return remedy
+    remedy = 'jax.nn.dot_product_attention(q, k, v, implementation="cudnn"), in bfloat16'
+    if any(size % 2 for size in scores.dims if size >= _SHORTEST_SEQUENCE):
+        remedy += (
+            ". It needs even lengths: pad an odd one by a token, and give the true lengths as "
+            "query_seq_lengths and key_value_seq_lengths"
+        )
+    if not cudnn.takes_heads(evidence.rates.gpu, head_width):
+        remedy += (
+            f". It takes no heads of width {head_width} here: use a multiple of 8, up to 128 (256 "
+            "from Hopper on)"
+        )
+    return remedy
+
+
 def _attention_scores(evidence: Evidence) -> Iterator[Advice]:
     """Scores come from a batched matmul over a head's width, and go through an exponential."""
     exponentials = {
@@ -90,14 +115,11 @@ def _attention_scores(evidence: Evidence) -> Iterator[Advice]:
         head_width = kernel.flops / (2 * scores.elements)
         long = sum(size >= _SHORTEST_SEQUENCE for size in scores.dims) >= 2
         if head_width <= _WIDEST_HEAD and long and scores.bytes >= _LARGE_SCORES_BYTES:
-            remedy = 'jax.nn.dot_product_attention(q, k, v, implementation="cudnn"), in bfloat16'
-            if evidence.config and evidence.config.model.attention == "xla":
-                remedy = "model.attention=cudnn, with precision=bf16"
             yield {
                 "kind": "attention_scores",
                 "evidence": f"attention writes its scores to memory, {units.size(scores.bytes)} "
                 f"at a time: {_place(kernel)}",
-                "remedy": remedy,
+                "remedy": _remedy_for_scores(evidence, scores, round(head_width)),
             }
             return
 

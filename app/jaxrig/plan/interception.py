@@ -23,7 +23,7 @@ from jax._src.interpreters import mlir, pxla
 from jaxrig.errors import UsageError
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
-from jaxrig.plan import stand_ins, traced
+from jaxrig.plan import cudnn, stand_ins, traced
 from jaxrig.plan.devices import absent_gpus
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -107,6 +107,7 @@ def _pose_as(gpu: GpuModel) -> None:
     for name in ("devices", "local_devices", "device_count", "local_device_count"):
         setattr(jax, name, on_cpu(getattr(jax, name)))
     jax.default_backend = lambda: "cpu" if _asked_by_jax() else "gpu"
+    cudnn.check_against(gpu)
 
 
 def stand_in_devices(gpu: GpuModel, count: int, before_start: Callable[[], None]) -> None:

@@ -50,6 +50,15 @@ def arguments(module: Module) -> list[Buffers]:
     return _grouped((argument_name(each), each.bytes) for each in parameters(module))
 
 
+def not_in_peak(module: Module) -> list[str]:
+    """A call's last result is its workspace. cuDNN is asked for the size only on a real GPU."""
+    for computation in module.computations.values():
+        for call in computation.values():
+            if call.find(r'custom_call_target="(__cudnn)') and call.arrays[-1].bytes == 0:
+                return ["cuDNN's workspace"]
+    return []
+
+
 def _updates_in_place(instruction: Instruction, module: Module) -> bool:
     body = module.computations.get(instruction.callee("calls") or "", {})
     opcodes = {instruction.opcode, *(inner.opcode for inner in body.values())}

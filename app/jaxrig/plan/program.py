@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrig import paths
-from jaxrig.plan import advice, estimate, hlo, memory, operations, reading
+from jaxrig.plan import advice, cudnn, estimate, hlo, memory, operations, reading
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
 from jaxrig.plan.traced import Work
@@ -42,11 +42,18 @@ def examine(
         peak_bytes=facts["peak_bytes"],
         config=None if request.rank else request.config,
     )
+    read = reading.read(schedule)
+    if read["attention"] == "cudnn" and not cudnn.has_attention(request.gpu):
+        read["caveats"].append(
+            f"cuDNN has no fused attention for {request.gpu.name}: this compiles only because "
+            "cuDNN is not asked, and a run will fail"
+        )
     return {
         **facts,
-        **reading.read(schedule),
+        **read,
         **times,
         "arguments": memory.arguments(module),
         "temporaries": memory.temporaries(module),
+        "not_in_peak": memory.not_in_peak(module),
         "advice": advice.of_program(evidence),
     }

@@ -109,6 +109,7 @@ class Plan(TypedDict, total=False):
     limit_bytes: int
     fits: bool | None
     memory_bytes: dict[str, int]
+    not_in_peak: list[str]
     arguments: list[Buffers]
     matmul_flops: int
     matmul_flops_by_precision: dict[str, int]

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jaxrig import paths
 from jaxrig.errors import UsageError, last_error
 from jaxrig.flags.parse import parse
-from jaxrig.plan import children, program, traced
+from jaxrig.plan import children, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import jax_hooks, script, script_environ
 
@@ -161,6 +161,11 @@ class _Planning:
         )
         if isinstance(error, ModuleNotFoundError):
             remedy = f"install it for {sys.executable}"
+        elif cudnn.refused(error):
+            remedy = (
+                f"JAX refuses this call of cuDNN's attention on {self.gpu.name}, in a run too: "
+                'change its shapes, or use implementation="xla"'
+            )
         self._finish({"error": f"before its step, the script {what}", "remedy": remedy})
 
     def _timed_out(self) -> NoReturn:

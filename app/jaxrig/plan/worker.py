@@ -10,7 +10,7 @@ import jax
 
 from jaxrig import paths
 from jaxrig.errors import UsageError
-from jaxrig.plan import children, program, traced
+from jaxrig.plan import children, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.workload import protocol
@@ -20,6 +20,8 @@ def _answer(request: Request) -> dict[str, Any]:
     shape, gpu = request.shape, request.gpu
     if gpu is None:
         jax.config.update("jax_num_cpu_devices", shape.devices)
+    else:
+        cudnn.check_against(gpu)
     devices = absent_gpus(gpu, shape.hosts, shape.per_host) if gpu else jax.devices()
     mesh = protocol.make_mesh(request.config, devices)
     workload = protocol.build(request.config, mesh)

@@ -127,6 +127,8 @@ def _memory_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
     if arm.get("held_bytes", 0) > 0.01 * arm["peak_bytes"]:
         memory += f". The script holds {units.size(arm['held_bytes'])} more, outside its step"
     facts = [("memory", memory)]
+    for name in arm.get("not_in_peak", []):
+        facts.append(("not in the peak", f"{name}, whose size only a real GPU tells"))
     if arm["to_fit"]:
         facts.append(("should fit with", "; or ".join(arm["to_fit"]) + " (estimated)"))
     return facts
