@@ -4,11 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxrig.bench.entrants import enter
+from jaxrig.bench.folders import open_folder
 from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
+from jaxrig.flags.layers import rule_facts
+from jaxrig.hardware.inventory import Shape
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
+from jaxrig.workload.describe import describe
+from support import config_of
 
 MARK = "s3cr3t"
 
@@ -55,6 +61,35 @@ def test_each_value_of_a_swept_secret_comes_back(values):
     assert MARK not in repr(made) + command_line(made[0].overrides)
     real = [secrets.reveal("SWEPT_TOKEN", arm.overrides[0].text) for arm in made]
     assert real == [MARK + value for value in values]
+
+
+@pytest.mark.parametrize("secret", [f"A_TOKEN={MARK}", f"DATA=https://host/a?sig={MARK}"])
+@pytest.mark.parametrize("rest", ["", "++env.LOADER=b", "nccl=no_p2p", "xla=o1", "xla=o1,pgle"])
+def test_a_secret_is_in_every_arm_and_makes_none(secret, rest):
+    config = config_of()
+    facts = rule_facts(config, Shape(hosts=1, per_host=1), describe(config, (), True))
+    facts |= {"tune_remat": False, "tune_layout": False}
+    plain, (hidden,) = parse(rest.split()), parse([f"++env.{secret}"])
+    for arms_of in (
+        lambda overrides: arms.for_bench(overrides, {}, facts)[0],
+        lambda overrides: arms.for_tune(overrides, facts)[0],
+        lambda overrides: arms.for_plan(overrides, {}),
+    ):
+        made = arms_of((hidden, *plain))
+        assert [arm.name for arm in made] == [arm.name for arm in arms_of(plain)]
+        assert all(hidden in arm.overrides for arm in made)
+
+
+def test_a_bench_does_not_resume_the_trials_of_another_secret(here, monkeypatch):
+    def signature(token, folder):
+        monkeypatch.setattr(secrets, "_values", {})  # as in a new process
+        overrides = parse([f"++env.A_TOKEN={token}", f"run_dir={folder}"])
+        with here.inside():
+            site = survey(overrides)
+            open_folder(site, "bench", [enter(site, arms.Arm("", overrides), ("a.py",))])
+        return here.read(f"{folder}/setup.json")["signature"]
+
+    assert signature("right", "a") == signature("right", "b") != signature("wrong", "c")
 
 
 def test_a_scripts_arguments_can_be_shown():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxrig import paths
 from jaxrig.bench.entrants import Entrant
+from jaxrig.config import secrets
 from jaxrig.errors import UsageError
 from jaxrig.job import record
 from jaxrig.job.site import Site
@@ -88,7 +89,7 @@ def _signature(entrants: Sequence[Entrant]) -> str:
         [
             each.arm.name,
             asdict(replace(each.job.config, run_dir=None)),
-            each.job.environment.values(),
+            secrets.revealed(each.job.environment.values()),  # a wrong token's failures must go
         ]
         for each in entrants
     ]

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxrig.config import groups
+from jaxrig.config import groups, secrets
 from jaxrig.config import overrides as words
 from jaxrig.config.baked import without_baked
 from jaxrig.config.compose import chosen
@@ -77,9 +77,10 @@ def _numbered(arms: list[Arm]) -> list[Arm]:
 def _on_trial(overrides: Overrides) -> list[Override]:
     """Without a sweep, what the user wants compared. The rest sets the stage for both arms.
 
-    XLA's flags come first: in `xla=o1 precision=fp32`, both arms run in fp32.
+    XLA's flags come first: in `xla=o1 precision=fp32`, both arms run in fp32. A config file only
+    sets the stage, and so does a secret, without which the control could not run.
     """
-    typed = [o for o in overrides if not o.filed]  # a config file only sets the stage
+    typed = [o for o in overrides if not o.filed and not secrets.is_hidden(o.value)]
     flags = [o for o in typed if o.key == "xla" or o.key.startswith(FLAG_PREFIX)]
     if flags:
         return [] if flags == [CONTROL] else flags
