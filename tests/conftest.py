@@ -1,13 +1,11 @@
 import os
-import shutil
-import subprocess
-import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
 from jaxrig.hardware import nvml
-from support import NO_GPU, ROOT, Cli
+from support import H100, NO_GPU, Cli, stand_in
 
 if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need none
     from hypothesis import settings
@@ -60,16 +58,19 @@ def shared_cli(tmp_path_factory, cache):
 def host(tmp_path_factory):
     """`host(gpu, gpu, ...)` is the environment in which the real nvidia-ml-py finds those GPUs."""
     folder = tmp_path_factory.mktemp("nvml")
-    compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    source, library = ROOT / "tests/support/stand_in/nvml.c", folder / "libnvidia-ml.so.1"
-    subprocess.run([*compiler, "-shared", "-fPIC", "-o", library, source], check=True)
+    stand_in.build_nvml(folder)
+    return partial(stand_in.environ, folder)
 
-    def environ(*gpus, **more):
-        fake = {f"FAKE_{name.upper()}": str(value) for name, value in more.items()}
-        return {
-            "LD_LIBRARY_PATH": str(folder),
-            "FAKE_GPUS": ";".join(gpus),
-            "JAXRIG_PLATFORM": "",
-        } | fake
+
+@pytest.fixture(scope="session")
+def gpus(tmp_path_factory):
+    """`gpus(2)` is the environment in which JAX itself starts on two H100s that compute nothing."""
+    folder = tmp_path_factory.mktemp("driver")
+    stand_in.build_driver(folder)
+
+    def environ(count, kind=H100, **more):
+        path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        found = stand_in.environ(folder, *[kind] * count, **{"nvlink": count} | more)
+        return found | {"PYTHONPATH": path}
 
     return environ

@@ -2,9 +2,6 @@
 
 import ctypes
 import os
-import shutil
-import subprocess
-import sys
 
 import pynvml
 import pytest
@@ -14,7 +11,7 @@ from hypothesis import strategies as st
 from jaxrig.cli import main
 from jaxrig.hardware import nvml
 from jaxrig.hardware.inventory import Gpu, visible
-from support import H100, ROOT, Result, clean_environ
+from support import H100, Result, clean_environ, stand_in
 
 B200 = "NVIDIA B200:10.0:179"
 
@@ -153,9 +150,7 @@ def test_cuda_12_gets_a_warning_only_where_its_cublas_is_faulty(env, host):
 
 @pytest.mark.processes
 def test_a_library_that_lacks_a_function_ends_no_command(env, host, tmp_path):
-    compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    files = ["-o", tmp_path / "libnvidia-ml.so.1", ROOT / "tests/support/stand_in/nvml.c"]
-    subprocess.run([*compiler, "-shared", "-fPIC", "-DOLD_DRIVER", *files], check=True)
+    stand_in.build_nvml(tmp_path, "-DOLD_DRIVER")
     old = {"LD_LIBRARY_PATH": str(tmp_path)}
     assert len(env(**host(H100) | old).json()["gpus"]) == 1
     env(**host(H100, driver="495.29") | old).refused("525")

@@ -12,6 +12,8 @@
 #include <string.h>
 
 enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
+enum { FIRST_BUS = 0x10, NVLINKS = 18, NVSWITCH = 2, NVLINK_COUNT_FIELD = 91, UNSIGNED_INT = 1 };
+typedef struct { unsigned id, scope; int64_t time, latency; int type, status; uint64_t value; } Field;
 typedef struct { char name[96]; int major, minor, gib, index, slice; } Gpu;
 static Gpu gpus[16], slices[16][8];
 static unsigned count;
@@ -52,6 +54,7 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, uint64_t *total_free_used) {
 }
 int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *active) {
     *active = 1;
+    if (link >= NVLINKS) return INVALID;
     return number("FAKE_NVLINK") ? OK : NOT_SUPPORTED;
 }
 int nvmlDeviceGetP2PStatus(Gpu *a, Gpu *b, int kind, unsigned *status) {
@@ -92,4 +95,29 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned i, Gpu **out) {
     **out = *gpu;
     (*out)->slice = i + 1, (*out)->gib = 10;
     return (int)i < number("FAKE_MIG") ? OK : NOT_FOUND;
+}
+
+/* What XLA asks besides. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Gpu **out) {
+    unsigned bus;
+    if (sscanf(id, "%*x:%x", &bus) != 1) return NOT_FOUND;
+    return nvmlDeviceGetHandleByIndex_v2(bus - FIRST_BUS, out);
+}
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, void *out) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkCapability(Gpu *gpu, unsigned link, unsigned which, unsigned *out) {
+    *out = 1;
+    return number("FAKE_NVLINK") ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetNvLinkRemoteDeviceType(Gpu *gpu, unsigned link, unsigned *type) {
+    *type = NVSWITCH;
+    return number("FAKE_NVLINK") ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetFieldValues(Gpu *gpu, int wanted, Field *fields) {
+    for (Field *field = fields; field < fields + wanted; field++) {
+        field->type = UNSIGNED_INT;
+        field->status = field->id == NVLINK_COUNT_FIELD ? OK : NOT_SUPPORTED;
+        field->value = number("FAKE_NVLINK") ? NVLINKS : 0;
+    }
+    return OK;
 }
