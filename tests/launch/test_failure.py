@@ -17,9 +17,16 @@ LOWER, RAISE = "lower ++env.XLA_CLIENT_MEM_FRACTION", "raise ++env.XLA_CLIENT_ME
         ("RESOURCE_EXHAUSTED: Failed to instantiate CUDA graph: CUDA_ERROR_OUT_OF_MEMORY", LOWER),
         ("Underlying backend ran out of memory trying to instantiate command buffer", LOWER),
         ("Failed to load in-memory CUBIN (compiled for a different GPU?).: out of memory", LOWER),
-        ("cuInit(0) failed: CUDA_ERROR_SYSTEM_NOT_READY", "nvidia-fabricmanager"),
         (f"{NCCL}\nNCCL WARN Cuda failure 802 'system not yet initialized'", "fabricmanager"),
-        ("cuInit(0) failed: CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE", "cuda-compat"),
+        (
+            f"{NCCL}\nNCCL WARN Cuda failure 804 'forward compatibility was attempted'",
+            "cuda-compat",
+        ),
+        (
+            "INTERNAL: [cudnn_frontend] Error: No execution plans support the graph.",
+            "attention=xla",
+        ),
+        ("RuntimeError: Unable to initialize backend 'cuda': not in the list", "LD_LIBRARY_PATH"),
         (f"{NCCL} 'Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory'", "memlock"),
         (f"{NCCL} 'MNNVL (cliqueSize 8) is available but not working'", "nvidia-imex"),
         ("NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),

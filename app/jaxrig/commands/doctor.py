@@ -15,9 +15,10 @@ from jaxrig.job.prepare import prepare
 from jaxrig.job.site import Site, check_runnable, hardware, joined, survey
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch
+from jaxrig.launch.supervisor import Outcome
 from jaxrig.versions import jaxlib_version
 
-COLLECTIVE = "jaxrig.bench.ceilings:check"
+COLLECTIVE = "jaxrig.bench.health:check"
 _COLLECTIVE_SECONDS = 180
 
 
@@ -63,7 +64,26 @@ def _flags(site: Site) -> Iterator[Finding]:
     yield Finding("ok", "settings", text)
 
 
-def _collective(overrides: Overrides) -> Finding:
+def _failed(failed: failure.Failure, devices: int) -> Finding:
+    remedy = "`jaxrig run train.steps=1` shows the ranks' output"
+    if devices > 1:
+        remedy = f"try nccl=no_p2p; {remedy}"
+    return Finding("problem", "collective", failed.line, failure.remedy(failed, False) or remedy)
+
+
+def _cudnn(outcome: Outcome) -> Iterator[Finding]:
+    results = [said["result"] for said in outcome.reports.values()]
+    faults = [result["cudnn_fault"] for result in results if "cudnn_fault" in result]
+    if any(faults):
+        fault = next(filter(None, faults))
+        yield Finding(
+            "problem", "cuDNN", fault, failure.known_remedy(fault) or failure.CUDNN_REMEDY
+        )
+    elif faults:
+        yield Finding("ok", "cuDNN", "its attention agrees with XLA's own")
+
+
+def _in_ranks(overrides: Overrides) -> Iterator[Finding]:
     try:
         with joined(overrides) as site, tempfile.TemporaryDirectory() as folder:
             job = prepare(site, overrides)
@@ -71,16 +91,16 @@ def _collective(overrides: Overrides) -> Finding:
                 site, job, COLLECTIVE, Path(folder), echo=False, limit_seconds=_COLLECTIVE_SECONDS
             )
     except UsageError as error:
-        return _problem("collective", error)
+        yield _problem("collective", error)
+        return
     if outcome.stopped_by:
         raise KeyboardInterrupt
-    if failed := outcome.failure:
-        fallback = "try nccl=no_p2p; `jaxrig run train.steps=1` shows the ranks' output"
-        return Finding(
-            "problem", "collective", failed.line, failure.remedy(failed, False) or fallback
-        )
+    if outcome.failure:
+        yield _failed(outcome.failure, job.shape.devices)
+        return
     where = f"{job.shape.devices} {job.platform.upper()} devices"
-    return Finding("ok", "collective", f"an all-reduce over {where} gave the right sums")
+    yield Finding("ok", "collective", f"an all-reduce over {where} gave the right sums")
+    yield from _cudnn(outcome)
 
 
 def _findings(overrides: Overrides) -> Iterator[Finding]:
@@ -117,7 +137,7 @@ def main(invocation: Invocation) -> int:
     problems = [f for f in map(_show, _findings(overrides)) if f.level == "problem"]
     if any(problem.topic in ("GPUs", "driver", "settings") for problem in problems):
         _show(Finding("skipped", "collective", "ranks cannot start until the above is fixed"))
-    elif (collective := _show(_collective(overrides))).level == "problem":
-        problems.append(collective)
+    else:
+        problems += [f for f in map(_show, _in_ranks(overrides)) if f.level == "problem"]
     print(f"not ready: {len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "ready")
     return 1 if problems else 0

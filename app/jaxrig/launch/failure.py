@@ -8,6 +8,7 @@ import re
 import signal
 from dataclasses import dataclass
 
+from jaxrig.hardware import driver
 from jaxrig.rank.events import FailureKind
 
 _SHARED_MEMORY = "/dev/shm is probably too small: give the container 1 GB or more (--shm-size)"
@@ -15,19 +16,22 @@ _LOWER_FRACTION = (
     "ran out of the GPU memory that JAX's pool leaves free: lower "
     "++env.XLA_CLIENT_MEM_FRACTION, by 0.05 at a time"
 )
+_OWN_LIBRARIES = (
+    "take other CUDA libraries off LD_LIBRARY_PATH, and install jax[cuda12] or jax[cuda13] again"
+)
+CUDNN_REMEDY = (
+    f"cuDNN failed: {_OWN_LIBRARIES}, or do without it (for the built-in model, "
+    "model.attention=xla)"
+)
 _OUT_OF_MEMORY = r"(?:[Oo]ut of memory|OUT_OF_MEMORY)"
 _GRAPH = r"(?i:(?:CUDA|GPU|instantiate) ?graph|cuGraph|command buffer)"
 # The first that matches wins, so a special cause stands before the general one that it brings on.
 _REMEDIES = {
     r"CUDA_ERROR_SYSTEM_NOT_READY|system not yet initialized|(?i:error|failure):? 802\b": (
-        "CUDA error 802: on a host with NVSwitch, start nvidia-fabricmanager, in the driver's own "
-        "version"
+        f"CUDA error 802: {driver.NO_FABRIC_MANAGER}"
     ),
     r"COMPAT_NOT_SUPPORTED_ON_DEVICE|forward compatibility was attempted"
-    r"|(?i:error|failure):? 804\b": (
-        "CUDA error 804: a forward-compatibility driver hides the host's, and this GPU cannot use "
-        "it: remove cuda-compat (/usr/local/cuda/compat), or update the host's driver"
-    ),
+    r"|(?i:error|failure):? 804\b": f"CUDA error 804: {driver.NO_FORWARD_COMPATIBILITY}",
     r"ibv_reg_(?:dmabuf_)?mr\w* failed": (
         "InfiniBand could not pin memory: lift the limit (ulimit -l unlimited; in Docker, --ulimit "
         "memlock=-1). If it is lifted, load nvidia-peermem on the host"
@@ -49,6 +53,15 @@ _REMEDIES = {
     rf"RESOURCE_EXHAUSTED|{_OUT_OF_MEMORY}": (
         "out of memory: lower train.batch_per_device, use model.remat=full or parallel=fsdp, or "
         "raise ++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
+    ),
+    r"DNN library initialization failed|Failed to initialize DNN"
+    r"|CUDNN_STATUS_(?:NOT_INIT|ALLOC|SUBLIBRARY)": (
+        "cuDNN did not start. It may have found no free memory (end other processes, or lower "
+        f"++env.XLA_CLIENT_MEM_FRACTION), or be the wrong one: {_OWN_LIBRARIES}"
+    ),
+    r"CUDNN_STATUS_|cudnn_frontend|No (?:valid )?(?:execution plans|engine configs)": CUDNN_REMEDY,
+    r"Unable to initialize backend '(?:cuda|gpu)'": (
+        f"JAX's CUDA plugin did not load, and the rank's log says why: {_OWN_LIBRARIES}"
     ),
     r"NCCL (operation|WARN|error)|nccl\w+Error": (
         "NCCL failed: run `jaxrig doctor`, then try nccl=no_p2p; ++env.NCCL_DEBUG=INFO tells more"
@@ -99,11 +112,11 @@ def remedy(failure: Failure, script_per_gpu: bool) -> str | None:
     if failure.kind in ("fatal", "refused") or failure.remedy:
         return failure.remedy
     text = f"{failure.line}\n{failure.details}"
-    advice = _first_match(text)
+    advice = known_remedy(text)
     if advice and failure.output and re.search("NCCL|nccl", text):
         # NCCL's error says only "unhandled system error". It has logged the reason before.
         warnings = [line for line in failure.output.splitlines() if "NCCL WARN" in line]
-        advice = _first_match("\n".join([text, *warnings]))
+        advice = known_remedy("\n".join([text, *warnings]))
     if script_per_gpu and re.search(_ONE_PROCESS, text):
         return _ONE_PROCESS_REMEDY
     if not advice and script_per_gpu and failure.kind in ("raised", "exited"):
@@ -113,7 +126,7 @@ def remedy(failure: Failure, script_per_gpu: bool) -> str | None:
     return advice or _REMEDIES_BY_CODE.get(failure.code)
 
 
-def _first_match(text: str) -> str | None:
+def known_remedy(text: str) -> str | None:
     return next((advice for sign, advice in _REMEDIES.items() if re.search(sign, text)), None)
 
 

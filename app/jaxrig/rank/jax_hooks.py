@@ -20,6 +20,7 @@ from jaxrig.rank import channel, internals
 from jaxrig.rank.spec import RankSpec
 
 _FOREVER_SECONDS = 30 * 24 * 3600  # the launcher watches the ranks, and can say more than JAX
+_VISIBLE_GPUS = "jax_cuda_visible_devices"
 
 
 def _address(host: str, port: int) -> str:
@@ -78,8 +79,33 @@ def _check_backend(spec: RankSpec, backend: Any, count_is_free: bool) -> None:
                 spec.rank, *got, *planned
             ),
             remedy="run `jaxrig doctor`. Usual causes: a CUDA toolkit on LD_LIBRARY_PATH, or a "
-            "script that sets JAX_PLATFORMS or CUDA_VISIBLE_DEVICES",
+            "script that sets JAX_PLATFORMS, CUDA_VISIBLE_DEVICES or jax_cuda_visible_devices",
         )
+
+
+def _keep_own_gpu(spec: RankSpec) -> None:
+    """JAX's own setting picks a card as CUDA_VISIBLE_DEVICES does, and is put back likewise."""
+    import jax
+
+    own, chosen = ",".join(map(str, spec.local_devices)), jax.config.read(_VISIBLE_GPUS)
+    if spec.local_processes == 1 or chosen == own:
+        return
+    jax.config.update(_VISIBLE_GPUS, own)
+    first_to_notice = 1 if chosen == "0" else 0
+    if spec.rank == first_to_notice:
+        warn(f"the script's {_VISIBLE_GPUS} is not used: each rank has a GPU of its own already")
+
+
+def _start_gpus(spec: RankSpec, backends: Callable[[], Any]) -> Any:
+    _keep_own_gpu(spec)
+    try:
+        return backends()
+    except RuntimeError:
+        from jaxrig.hardware import driver
+
+        if fault := driver.fault():
+            raise channel.Fatal(fault.cause, fault.remedy) from None
+        raise
 
 
 def _cache_key() -> str:
@@ -89,8 +115,10 @@ def _cache_key() -> str:
     import jax
 
     topology_of = internals.get("jax._src.lib:xla_client.get_topology_for_devices")
+    # This runs inside the call that starts the backend, which jax.devices() would make again.
+    devices = internals.get("jax._src.xla_bridge:_default_backend").devices()
     try:
-        hardware = topology_of(jax.devices()).fingerprint()
+        hardware = topology_of(devices).fingerprint()
     except jax.errors.JaxRuntimeError:  # then JAX's key holds only the devices' kinds
         hardware = None
     flags = [word for word in os.environ["XLA_FLAGS"].split() if not word.startswith("--xla_dump")]
@@ -142,7 +170,7 @@ def _watch_backend(spec: RankSpec, on_backend: Callable[[], None]) -> None:
                 f"the script sets its own number of CPU devices, which each of {spec.processes} "
                 "processes gets; launch.mode=per_node runs it in one"
             )
-        started = backends()
+        started = _start_gpus(spec, backends) if spec.platform == "gpu" else backends()
         _check_backend(spec, xla_bridge._default_backend, count_is_free)
         if spec.compare_cache_keys:
             compare_cache_keys(spec)
