@@ -1,6 +1,7 @@
 """One rank as the launcher sees it: its process, its output and what it has reported."""
 
 import contextlib
+import ctypes
 import json
 import os
 import pickle
@@ -24,6 +25,15 @@ _TAIL_BYTES = 2**14
 _TAIL_LINES = 40
 _ECHO_SECONDS = 0.5
 _PROMPT_SECONDS = 0.1
+_MFD_CLOEXEC = 1
+# On GPUs, JAX ends the coordinator while its own client still watches it, and XLA warns of that at
+# the end of every good run. A rank that really is lost is reported by the launcher.
+_LOST_COORDINATOR = re.compile(
+    rb"^W\d{4} .*\] Watch\w+Async failed .*\n"
+    rb"(?:Additional GRPC error .*\n:.*\n)?"
+    rb"(?:=== Source Location Trace.*\n(?:\S+:\d+\n)*\n?)?",
+    re.MULTILINE,
+)
 # It signals process groups by number, so it takes nothing but a number above 1: to `kill`, -1
 # means every process, and -0 its own group.
 _GUARDIAN = """
@@ -33,6 +43,14 @@ while read -r pid; do
 done
 [ $# = 0 ] || kill -s KILL -- "$@"
 """
+
+
+def _file_in_memory() -> BinaryIO:
+    """Through libc, because conda's Pythons are built without `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"spec", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "w+b")
 
 
 class Relay:
@@ -51,6 +69,7 @@ class Relay:
         if not data or len(text) - end > CHUNK_BYTES:
             end = len(text)
         lines, self.pending = text[:end], text[end:]
+        lines = _LOST_COORDINATOR.sub(b"", lines)
         if lines:
             self._show(lines if lines.endswith((b"\n", b"\r")) else lines + b"\n")
             self._prompted = 0
@@ -95,7 +114,7 @@ class Rank:
         self._log = self.log.open("ab", buffering=0)
         events, their_events = os.pipe()
         their_go, go = os.pipe()
-        with open(os.memfd_create("spec"), "w+b") as source:
+        with _file_in_memory() as source:
             pickle.dump(spec, source)
             source.seek(0)
             shared = (source.fileno(), their_events, their_go)
