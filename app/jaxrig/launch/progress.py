@@ -152,7 +152,7 @@ class Progress:
             "step_seconds": seconds,
             **rates(self.job, self.ready, seconds),
             "mfu_peak": self.job.config.precision.matmuls,
-            "compile_seconds": self.ready.get("compile_seconds"),
+            "compile_seconds": (results[0] if results else self.ready).get("compile_seconds"),
             "peak_bytes": max((result["peak_bytes"] for result in results), default=None),
             "wall_seconds": outcome.seconds,
             "restarts": restarts,

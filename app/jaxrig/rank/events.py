@@ -90,6 +90,8 @@ class Result(_Timed, total=False):
     event: Literal["result"]
     step_seconds: float | None
     warmup_seconds: float
+    compile_seconds: float  # with what was compiled after `ready`, such as the validation
+    cudnn_fault: str | None  # for `doctor`
     peak_bytes: int
     last_step: int
     seconds: list[float]

@@ -19,6 +19,7 @@ from jaxrig.rank import channel, profiler
 from jaxrig.rank.spec import RankSpec
 from jaxrig.workload import actions, protocol
 from jaxrig.workload.actions import Action
+from jaxrig.workload.compile_clock import CompileClock
 from jaxrig.workload.programs import STEP_TEXT, Programs
 
 _AHEAD = 2  # batches prepared, and steps dispatched, before they are needed
@@ -57,9 +58,14 @@ class Loop:
         self.state: Any = None
         self._divergence: channel.Fatal | None = None
         self._programs = Programs()
-        start = time.perf_counter()
-        self._compile()
-        self.compile_seconds = time.perf_counter() - start
+        self._compiling = CompileClock()
+        with self._compiling.running():
+            self._compile()
+        self.compile_seconds = self._compiling.seconds
+
+    def announce(self) -> None:
+        """Once there is a state, since making one has a compile of its own."""
+        self.compile_seconds = self._compiling.seconds
         channel.emit(
             "ready",
             compile_seconds=self.compile_seconds,
@@ -89,7 +95,9 @@ class Loop:
         if state is not None:
             return state
         key, init = jax.random.key(self.config.train.seed), protocol.init_program(self.workload)
-        return self._programs.compiled("init", lambda: init.lower(key).compile())(key)
+        with self._compiling.running():
+            compiled = self._programs.compiled("init", lambda: init.lower(key).compile())
+        return compiled(key)
 
     def _finish(
         self, number: int, results: Sequence[Any], steady: bool, due: Sequence[Action] = ()
@@ -196,6 +204,7 @@ class Loop:
             "result",
             step_seconds=statistics.median(self.seconds) if self.seconds else None,
             warmup_seconds=self.warmup_seconds,
+            compile_seconds=self._compiling.seconds,
             peak_bytes=_peak_bytes(),
             **more,
         )
@@ -225,6 +234,7 @@ def train(spec: RankSpec) -> None:
         done = _resume(loop)
     else:
         loop.state = loop.first_state()
+    loop.announce()
     channel.emit("start", after=done)
 
     def preempted(step: int) -> bool:
@@ -241,6 +251,7 @@ def trial(spec: RankSpec) -> None:
     assert config is not None
     loop = Loop(config, spec.run_dir)
     loop.state = loop.first_state()
+    loop.announce()
     warmup = _unsteady_steps() + config.bench.warmup
     end = warmup + config.bench.steps + 1
     deque(loop.steps(range(1, end), warmup), maxlen=0)
