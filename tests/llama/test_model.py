@@ -9,17 +9,21 @@ from jax.sharding import PartitionSpec as P
 from jaxrig.llama import fp8
 from jaxrig.workload import protocol
 from jaxrig.workload.transformer import Transformer
-from support import SMALL
+from support import ROOT, SMALL
 from support.devices import build, loss_and_gradients
 
 pytestmark = pytest.mark.ranks
 VARIANTS = "model.tied=true model.qkv_bias=true model.qk_norm=true model.window=5 model.head_dim=6"
+# The default text is the running Python's library, so it gives each Python another batch. How far
+# bf16 and FP8 round a gradient off depends on the batch.
+TEXT = ROOT / "tests/released/dba54bb/corpus.txt"
 
 
 def workload(*words, devices=1):
     """Each has the same global batch of 16."""
     return build(
         *SMALL,
+        f"data.path={TEXT}",
         "model.layers=4",
         "train.global_batch=16",
         f"train.batch_per_device={16 // devices}",
@@ -92,6 +96,7 @@ def reference_logits(params, tokens, heads=4, kv_heads=2, theta=10000.0):
     return norm(x, params["head"]["norm"]["scale"]) @ params["head"]["logits"]["kernel"]
 
 
+@pytest.mark.every_jax
 def test_the_forward_pass_agrees_with_numpy(params, single_device):
     model = workload()
     tokens = np.asarray(protocol.device_batch(model, 1))
@@ -154,6 +159,7 @@ def test_the_gradient_is_that_of_the_numpy_loss(params, single_device):
     assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-3)
 
 
+@pytest.mark.every_jax
 def test_bf16_is_close_to_fp32_and_keeps_fp32_gradients(params, single_device):
     model = workload("precision=bf16", "parallel=fsdp", devices=2)
     loss, gradients = loss_and_gradients(model, params)
@@ -166,7 +172,7 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_gradients(params, single_device):
 @pytest.mark.parametrize(
     ("words", "devices"),
     [
-        ("parallel=dp parallel.fsdp=2 parallel.tp=2", 8),
+        pytest.param("parallel=dp parallel.fsdp=2 parallel.tp=2", 8, marks=pytest.mark.every_jax),
         pytest.param(
             "parallel=fsdp parallel.pp=2 train.batch_per_device=2", 4, marks=pytest.mark.slow
         ),
@@ -180,6 +186,7 @@ def test_fp8_is_near_fp32_in_every_layout(params, single_device, words, devices)
     assert 0.06 < worst_error(gradients, single_device[1]) < 0.4
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
 def test_an_fp8_linear_multiplies_rounded_operands_at_any_magnitude(size):
     def rounded(x, dtype):
