@@ -22,7 +22,7 @@ PIPELINE = "xla_gpu_pipeline_all_gather"
 OPTIONS = groups.options("xla", groups.packaged_dir())
 
 
-pytestmark = pytest.mark.processes  # XLA's parser is asked in a child
+pytestmark = [pytest.mark.processes, pytest.mark.every_jax]  # XLA's parser is asked in a child
 
 
 @cache
@@ -108,7 +108,7 @@ def test_only_one_memory_variable_reaches_the_ranks():
 
 def test_old_names_and_slips_come_out_as_xla_accepts_them():
     retired = ("simplify_all_fp_conversions", "enable_dot_strength_reduction")
-    retired += ("deterministic_reductions", "enable_llvm_module_compilation_parallelism")
+    retired += ("deterministic_reductions", "enable_triton_softmax_fusion")
     words = [
         f"--{SCHEDULER}=no --{GATHER}=1.5GB --xla_gpu_all_reduce_combine_threshold_bytes=1e9",
         "--xla_gpu_cuda_graph_level=0 --xla_gpu_graph_level=2",
@@ -127,6 +127,16 @@ def test_old_names_and_slips_come_out_as_xla_accepts_them():
         assert mention in " ".join(merged.notes)
     assert "dropped xla_gpu_graph_level, which XLA has retired" in " ".join(merged.notes)
     assert xla_accepts(merged.values()["XLA_FLAGS"])
+
+
+def test_a_retired_flag_stays_for_as_long_as_xla_knows_it():
+    name = "xla_gpu_enable_llvm_module_compilation_parallelism"  # jax 0.10.2 has it, and 0.11.2 not
+    merged = resolve(XLA_FLAGS=f"--{name}")
+    if xla_accepts(f"--{name}"):
+        assert (merged.flag_values, merged.notes) == ({name: "true"}, ())
+    else:
+        assert merged.flag_values == {}
+        assert f"dropped {name}" in merged.notes[0]
 
 
 def test_what_xla_accepts_gets_no_note():

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
-pytestmark = pytest.mark.compiler
+pytestmark = [pytest.mark.compiler, pytest.mark.every_jax]
 NEEDS_A_DRIVER = tuple(map(int, version("jaxlib").split(".")[:2])) >= (0, 12)
 SCRIPT = """
     import jax, jax.numpy as jnp, optax

@@ -14,6 +14,7 @@ print("sum", multihost_utils.process_allgather(jax.numpy.array(jax.process_index
 """
 
 
+@pytest.mark.every_jax
 def test_a_script_may_set_jax_variables_initialize_itself_and_start_workers(cli):
     code = """
 import os
@@ -29,6 +30,7 @@ if __name__ == "__main__":
     assert "float64" in (cli.folder / "out/rank-1.log").read_text()
 
 
+@pytest.mark.every_jax
 def test_a_scripts_flags_are_merged_and_really_reach_xla(cli):
     own = f"--xla_gpu_triton_gemm_any=True --{SCHEDULER}=false --{TRITON}=true --xla_dump_to=dump"
     own += " --xla_gpu_enable_triton_softmax_fusion=true"

@@ -25,6 +25,7 @@ def stored(cli):
 
 
 @pytest.mark.ranks
+@pytest.mark.every_jax
 @pytest.mark.parametrize("name", JOBS)
 def test_training_goes_on_to_the_same_losses(stored, name):
     words = ("launch.processes=1", "train.steps=6", f"checkpoint.dir={name}", "run_dir=out")
