@@ -12,6 +12,7 @@ import threading
 import traceback
 from typing import NoReturn
 
+from jaxrig import versions
 from jaxrig.errors import UsageError
 from jaxrig.rank import channel, ending, jax_hooks, script, script_environ
 from jaxrig.rank.events import FailureKind
@@ -64,6 +65,8 @@ def _abort_with_traceback(error: BaseException, spec: RankSpec) -> NoReturn:
         atexit.register(own_hook)
     wanted_input = isinstance(error, EOFError) and "input(" in details
     remedy = None
+    if broken := versions.broken_dependency(error):
+        remedy = broken.remedy
     if spec.processes > 1 and (wanted_input or type(error).__name__ == "BdbQuit"):
         remedy = "only a single rank can read the keyboard: run it with launch.mode=per_node"
     _abort("raised", 1, f"raised {type(error).__name__}", reason, details, remedy)

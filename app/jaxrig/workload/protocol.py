@@ -12,6 +12,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrig import versions
 from jaxrig.config.axes import MESH_AXES
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
@@ -52,6 +53,15 @@ def make_mesh(config: Config, devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(ordered).reshape(sizes), MESH_AXES)
 
 
+def _import_failure(target: str, cause: BaseException) -> UsageError:
+    if broken := versions.broken_dependency(cause):
+        return broken
+    remedy = "name it as module.Class, importable from the current folder"
+    if isinstance(cause, ModuleNotFoundError) and not f"{target}.".startswith(f"{cause.name}."):
+        remedy = f"it imports {cause.name}: install that for {sys.executable}"
+    return UsageError(f"cannot import workload._target_={target}: {cause}", remedy=remedy)
+
+
 def find_factory(config: Config) -> Any:
     """What `workload._target_` names: a class, as a rule."""
     target = config.workload["_target_"]
@@ -60,10 +70,7 @@ def find_factory(config: Config) -> Any:
     try:
         return get_object(target)
     except (ImportError, InstantiationException, ValueError) as error:
-        raise UsageError(
-            f"cannot import workload._target_={target}: {error.__cause__ or error}",
-            remedy="name it as module.Class, importable from the current folder",
-        ) from None
+        raise _import_failure(target, error.__cause__ or error) from None
 
 
 def build(config: Config, mesh: Mesh) -> Workload:
