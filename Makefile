@@ -40,7 +40,8 @@ endif
 pytest := $(VENV)/bin/python -m pytest
 
 # Two tests at a time, one file to a worker, since the tests of a file share their jobs.
-pytest_pairs := $(pytest) -n 2 --dist loadfile
+# tests/conftest.py orders the files.
+pytest_pairs := $(pytest) -n 2 --dist loadfile --no-loadscope-reorder
 no_services := not docker and not scheduler
 
 .PHONY: help run export env doctor bench plan tune explain recipes calibration peer gpu-report bundle \

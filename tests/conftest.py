@@ -1,11 +1,12 @@
 import os
+from collections import Counter
 from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
 from jaxrig.hardware import nvml
-from support import H100, NO_GPU, Cli, stand_in
+from support import H100, NO_GPU, QUICK_COMPILES, Cli, stand_in
 
 if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need none
     from hypothesis import settings
@@ -14,6 +15,22 @@ if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need no
         "seeded", derandomize=True, deadline=None, max_examples=200, database=None
     )
     settings.load_profile("seeded")
+
+
+# About what a test with that marker takes. Only the order of the files depends on it.
+TYPICAL_SECONDS = {"stand_in": 30, "compiler": 15, "ranks": 8, "processes": 1}
+SLOW_FACTOR = 3
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    seconds = Counter()
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        typical = max((TYPICAL_SECONDS.get(name, 0) for name in markers), default=0)
+        seconds[item.path] += typical * (SLOW_FACTOR if "slow" in markers else 1)
+    items.sort(key=lambda item: -seconds[item.path])
 
 
 def pytest_runtest_setup(item):
@@ -40,16 +57,24 @@ def cache(tmp_path_factory):
         yield folder
 
 
+def _cli(request, folder, cache):
+    cli, marked = Cli(folder, cache), request.node.get_closest_marker
+    on_cpu_ranks = marked("ranks") or marked("scheduler")
+    if on_cpu_ranks and not (marked("gpu") or marked("stand_in")):
+        cli.environ[QUICK_COMPILES] = "1"
+    return cli
+
+
 @pytest.fixture
-def cli(tmp_path, cache):
-    cli = Cli(tmp_path, cache)
+def cli(request, tmp_path, cache):
+    cli = _cli(request, tmp_path, cache)
     yield cli
     cli.close()
 
 
 @pytest.fixture(scope="module")
-def shared_cli(tmp_path_factory, cache):
-    cli = Cli(tmp_path_factory.mktemp("shared"), cache)
+def shared_cli(request, tmp_path_factory, cache):
+    cli = _cli(request, tmp_path_factory.mktemp("shared"), cache)
     yield cli
     cli.close()
 

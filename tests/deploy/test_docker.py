@@ -8,10 +8,11 @@ import time
 
 import pytest
 
-from support import ROOT, SMALL, clean_environ, losses, wait_for
+from support import QUICK_COMPILES, ROOT, SMALL, clean_environ, losses, wait_for
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1500)]
 OWNER = (4321, 4322) if os.getuid() == 0 else (os.getuid(), os.getgid())
+QUICK = f"++env.{QUICK_COMPILES}=1"
 TWO_NODES = ("-f", "deploy/compose.two-nodes.yaml")
 
 
@@ -153,7 +154,7 @@ def test_make_bench_runs_in_the_container_with_a_preset_and_the_example(checkout
 
 
 def test_compose_stop_saves_a_checkpoint(checkout):
-    words = [*SMALL, "train.steps=1000000", "checkpoint.every=1000000"]
+    words = [*SMALL, QUICK, "train.steps=1000000", "checkpoint.every=1000000"]
     words += ["checkpoint.dir=outputs/stopped", "run_dir=outputs/stop"]
     checkout.compose("up", "--detach", "cpu", JAXRIG_ARGS=" ".join(words))
     wait_for(lambda: losses(checkout.folder / "outputs/stop"))
@@ -165,7 +166,7 @@ def test_compose_stop_saves_a_checkpoint(checkout):
 
 def test_two_containers_train_survive_the_loss_of_one_and_resume(checkout):
     checkout.compose("--profile", "cpu", "down", "--timeout", "0")
-    job = [*SMALL, "parallel=fsdp", "checkpoint.every=50", "launch.host_seconds=5"]
+    job = [*SMALL, QUICK, "parallel=fsdp", "checkpoint.every=50", "launch.host_seconds=5"]
     two = " ".join(
         [*job, "launch.processes=1", "checkpoint.dir=outputs/saved", "run_dir=outputs/two"]
     )

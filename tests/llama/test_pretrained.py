@@ -2,20 +2,20 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 from jaxrig.workload import protocol
 from support import models
-from support.devices import build, jit
+from support.devices import build
 
 pytestmark = pytest.mark.ranks
 
 
 def first_loss(model):
-    return float(
-        jit(model.evaluate)(protocol.initial_state(model, 0), protocol.device_batch(model, 1))
-    )
+    state, batch = protocol.initial_state(model, 0), protocol.device_batch(model, 1)
+    return float(jax.jit(model.evaluate)(state, batch))
 
 
 @pytest.mark.parametrize("family", models.EXPECTED)

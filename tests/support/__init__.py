@@ -25,6 +25,8 @@ H100 = "NVIDIA H100 80GB HBM3:9.0:80"
 SMALL = ["model.width=32", "model.layers=2", "model.heads=4", "model.kv_heads=2"]
 SMALL += ["model.mlp_width=64", "train.seq_len=16"]
 EXAMPLE = "workload._target_=examples.linen_mlp.Regression"
+# A test's job runs a few steps on a few numbers. Optimizing its machine code would double its time.
+QUICK_COMPILES = "JAX_DISABLE_MOST_OPTIMIZATIONS"
 _FOREIGN = ("XLA_", "JAX", "NCCL_", "SLURM_", "OMPI_", "PMIX_", "CUDA_DEVICE_", "MAKE", "MFLAGS")
 
 

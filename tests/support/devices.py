@@ -7,11 +7,8 @@ from support import config_of
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-
-
-def jit(function):
-    """Each program runs once on a few numbers, so its machine code need not be optimized."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+# Each program runs once on a few numbers, so its machine code need not be optimized.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 def build(*words, devices=1):
@@ -23,4 +20,4 @@ def build(*words, devices=1):
 def loss_and_gradients(model, params):
     placed = jax.device_put(params, protocol.shardings(model.state_shapes["params"]))
     batch = protocol.device_batch(model, 1)
-    return jax.device_get(jit(model.loss_and_gradients)(placed, batch))
+    return jax.device_get(jax.jit(model.loss_and_gradients)(placed, batch))
