@@ -21,7 +21,7 @@ from jaxrig.rank.events import Event, Failed, Reports
 from jaxrig.rank.spec import RankSpec
 
 CHUNK_BYTES = 2**16
-_TAIL_BYTES = 2**14
+_TAIL_BYTES = 2**16
 _TAIL_LINES = 40
 _ECHO_SECONDS = 0.5
 _PROMPT_SECONDS = 0.1
@@ -202,7 +202,7 @@ class Rank:
 
     def _brief(self, what: str, reason: str) -> str:
         if not reason and self.tail.strip():
-            reason = last_error(self._last_lines())
+            reason = last_error(self.tail.decode(errors="replace"))
         return f"rank {self.number} {what}" + (f": {reason[:400]}" if reason else "")
 
     def _last_lines(self) -> str:
