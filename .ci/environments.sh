@@ -29,8 +29,11 @@ install_pins() { # the version of Python, and a folder
 }
 
 install_as_a_user() { # versions of Python
-    local version wheel
-    uv build --clear --python "$(python_at 3.12)" --out-dir .tools/dist
+    local version wheel source
+    source=$(mktemp -d) # a build writes beside its source, where the tests are at work
+    git archive HEAD | tar -x -C "$source"
+    uv build --clear --wheel --python "$(python_at 3.12)" --out-dir .tools/dist "$source"
+    rm -rf "$source"
     wheel=$(echo .tools/dist/*.whl)
     for version in "$@"; do
         new_environment "$version" "$(user_env "$version")"
