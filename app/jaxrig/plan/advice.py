@@ -29,6 +29,7 @@ _UNDONATED_SHARE, _UNDONATED_BYTES = 0.05, 16 * MIB  # of the peak, and at least
 _REPEATED = 1.5  # executed FLOPs over those asked for. XLA's own recomputing stays below this.
 _EXPOSED_SHARE, _EXPOSED_SECONDS = 0.10, 1e-4  # of the step, and at least
 _SMALL_COLLECTIVE_BYTES, _MANY_COLLECTIVES = 4 * MIB, 16
+_CUBLAS_MULTIPLE = 8
 NEAR_LIMIT = 0.9
 
 
@@ -100,19 +101,29 @@ def _remedy_for_scores(evidence: Evidence, scores: Array, head_width: int) -> st
     return remedy
 
 
+def _padded_elements(array: Array) -> int:
+    """XLA may pad a matmul's long axes for cuBLAS, and leaves those of the softmax as they are."""
+    return math.prod(
+        size + -size % _CUBLAS_MULTIPLE if size >= _SHORTEST_SEQUENCE else size
+        for size in array.dims
+    )
+
+
 def _attention_scores(evidence: Evidence) -> Iterator[Advice]:
     """Scores come from a batched matmul over a head's width, and go through an exponential."""
     exponentials = {
-        instruction.arrays[0].elements
+        _padded_elements(instruction.arrays[0]): instruction.arrays[0]
         for computation in evidence.module.computations.values()
         for instruction in computation.values()
         if instruction.opcode == "exponential"
     }
     for kernel, _ in evidence.kernels() if evidence.rates.gpu.peak_tflops("bf16") else ():
-        scores = kernel.result
-        if scores is None or not kernel.batched or scores.elements not in exponentials:
+        if kernel.result is None or not kernel.batched:
             continue
-        head_width = kernel.flops / (2 * scores.elements)
+        scores = exponentials.get(_padded_elements(kernel.result))
+        if scores is None:
+            continue
+        head_width = kernel.flops / (2 * kernel.result.elements)
         long = sum(size >= _SHORTEST_SEQUENCE for size in scores.dims) >= 2
         if head_width <= _WIDEST_HEAD and long and scores.bytes >= _LARGE_SCORES_BYTES:
             yield {
