@@ -27,8 +27,7 @@ _FUNCTION = re.compile(rb"\0((?:cu|cuda|__cuda|cublas|cudnn|nccl|cupti)[A-Z]\w*)
 
 def _link(library, *words):
     compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    options = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library]
-    subprocess.run([*compiler, *options, *words], check=True)
+    subprocess.run([*compiler, "-shared", "-fPIC", "-o", library, *words], check=True)
 
 
 def build_nvml(folder, *options):
@@ -58,9 +57,9 @@ def build_driver(folder):
     empty.touch()
     headers = [f"-I{_package('nvidia') / name / 'include'}" for name in _HEADERS]
     parts = [SOURCES / f"{name}.c" for name in _DRIVER_PARTS]
-    _link(driver, "-Wl,-Bsymbolic", *headers, *parts, stubs)
+    _link(driver, f"-Wl,-Bsymbolic,-soname,{driver.name}", *headers, *parts, stubs)
     for name in _ALIASES:
-        _link(folder / f"lib{name}", empty, "-Wl,--no-as-needed", driver)
+        _link(folder / f"lib{name}", empty, f"-Wl,--no-as-needed,-soname,lib{name}", driver)
     build_nvml(folder)
     shutil.copy(SOURCES / "sitecustomize.py", folder)
 

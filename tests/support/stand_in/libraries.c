@@ -31,10 +31,11 @@ int cublasLtMatmulDescCreate(void **out) { *out = new_handle(); return 0; }
 int cublasLtMatrixLayoutCreate(void **out) { *out = new_handle(); return 0; }
 int cublasLtMatmulPreferenceCreate(void **out) { *out = new_handle(); return 0; }
 
-int cublasLtMatmulDescGetAttribute(void *matmul, int attribute, void *out, size_t bytes) {
-    memset(out, 0, bytes);
-    return 0;
-}
+#define READS_ZERO(name) \
+    int name(void *object, int attribute, void *out, size_t bytes) { memset(out, 0, bytes); return 0; }
+READS_ZERO(cublasLtMatmulDescGetAttribute)
+READS_ZERO(cublasLtMatmulAlgoCapGetAttribute)
+READS_ZERO(cublasLtMatmulAlgoConfigGetAttribute)
 
 int cublasLtMatmulAlgoGetHeuristic(void *library, void *matmul, void *a, void *b, void *c, void *d,
                                    void *preference, int wanted, void *results, int *found) {
