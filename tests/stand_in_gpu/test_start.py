@@ -90,6 +90,12 @@ def test_a_run_names_the_drivers_error(cli, gpus):
     assert "nvidia-fabricmanager" in result.err.splitlines()[-1]
 
 
+def test_jaxs_own_error_stands_where_the_driver_is_well(cli, gpus):
+    code = MATMUL.format(before='jax.config.update("jax_cuda_visible_devices", "7")')
+    result = cli("--", cli.write("job.py", code), **gpus(1))
+    assert (result.code, "Unable to initialize backend 'cuda'" in result.err) == (1, True)
+
+
 def test_doctor_runs_nccl_and_cudnn(cli, gpus):
     """Its sums and its comparison read as right here, since every scalar is 0."""
     result = cli("doctor", **gpus(2, scalar=0, log=cli.folder))
