@@ -1,0 +1,1 @@
+"""Edit the function that a script differentiates: jaxpr, matches, jaxpr."""

@@ -1,0 +1,103 @@
+"""What was changed and what was left: rewrites.json, and the line that sums it up. Needs no JAX."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+REWRITES_FORMAT = 1
+FILE = "rewrites.json"
+# Most programs have operations that are left for these reasons, so only the file lists them.
+SMALL = "smaller than rewrite.min_flops"
+NO_PARAMETERS = "it does not depend on the parameters"
+NOT_FP32 = "not in fp32"
+NO_SUM = "an outer product"
+_USUAL = (SMALL, NO_PARAMETERS, NOT_FP32, NO_SUM)
+_MOST_REASONS = 3  # in the line
+_MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    rewrite: str  # bf16, flash or data_parallel
+    operation: str  # matmul, convolution, attention, or function for all of one
+    source: str | None = None  # file:line
+    scope: str = ""
+    shape: str = ""
+    detail: str = ""  # of one that was changed: how
+    reason: str | None = None  # of one that was left
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _changes(entries: Sequence[Entry]) -> list[str]:
+    changed = Counter(entry.operation for entry in entries if not entry.reason)
+    parts = []
+    lowered = [_count(changed[name], name) for name in ("matmul", "convolution") if changed[name]]
+    if lowered:
+        parts.append(f"{' and '.join(lowered)} in bf16")
+    attentions = sum(entry.operation == "attention" for entry in entries)
+    if changed["attention"]:
+        parts.append(f"{changed['attention']} of {_count(attentions, 'attention')} fused")
+    whole = [entry for entry in entries if entry.operation == "function" and not entry.reason]
+    return parts + [entry.detail for entry in whole]
+
+
+def summary(entries: Sequence[Entry]) -> str:
+    """Such as: 148 matmuls in bf16; 12 of 13 attentions fused; 1 left: dropout at model.py:88"""
+    changes = _changes(entries)
+    left = [entry for entry in entries if entry.reason]
+    if changes:
+        left = [entry for entry in left if entry.reason not in _USUAL]
+    if not changes and not left:
+        return "nothing was changed: there is no matmul, convolution or attention to rewrite"
+    first_of: dict[str | None, Entry] = {}
+    for entry in left:
+        first_of.setdefault(entry.reason, entry)
+    parts = changes or ["nothing was changed"]
+    for reason, count in Counter(entry.reason for entry in left).most_common(_MOST_REASONS):
+        entry = first_of[reason]
+        what = "" if entry.operation == "function" else f"{count} left: "
+        parts.append(f"{what}{reason}" + (f" at {entry.source}" if entry.source else ""))
+    if len(first_of) > _MOST_REASONS:
+        parts.append(f"more in {FILE}")
+    return "; ".join(parts)
+
+
+class Record:
+    """Of one process. A function that is traced again with the same result is listed once."""
+
+    def __init__(self, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None) -> None:
+        """`on_change` gets each new line, and the whole file."""
+        self._on_change = on_change
+        self._functions: list[tuple[str, tuple[Entry, ...]]] = []
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def add(self, function: str, entries: Sequence[Entry]) -> None:
+        listing = (function, tuple(entries))
+        if listing not in self._functions and len(self) < _MOST_FUNCTIONS:
+            self._functions.append(listing)
+            self._on_change(summary(entries), self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        changed, left = [], []
+        for function, entries in self._functions:
+            for entry, count in Counter(entries).items():
+                row = {"function": function, **asdict(entry), "count": count}
+                if entry.reason:
+                    del row["detail"]
+                    left.append(row)
+                else:
+                    del row["reason"]
+                    changed.append(row)
+        lines = dict.fromkeys(summary(entries) for _, entries in self._functions)
+        return {
+            "format": REWRITES_FORMAT,
+            "summary": ". ".join(lines),
+            "changed": changed,
+            "left": left,
+        }
