@@ -13,8 +13,10 @@ needs:
   not_fp8: { when: { matmul: bf16 }, else: null }
   fp8_units: { when: { generation: [ada, hopper, blackwell, future] }, else: this GPU has no FP8 }
   large: { when: { large_matmuls: true }, else: "the matmuls are too small for FP8 to pay" }
+  script: { when: { workload: script }, else: null }
   pipeline: { when: { pp: true }, else: "the layout has no pipeline stages" }
 arms:
+  - { set: rewrite=fast, needs: [script, bf16_units] }
   - { set: xla=auto, needs: [gpu] }
   - { set: xla=triton, needs: [gpu] }
   - { set: xla=cublas, needs: [gpu] }

@@ -8,6 +8,7 @@ defaults:
   - model: auto
   - parallel: auto
   - workload: transformer
+  - rewrite: none
 
 run_dir: null # default: a new folder under outputs/
 profile: false # write a JAX trace of a few steady steps to run_dir/profile
@@ -46,6 +47,13 @@ parallel: # devices per mesh axis; the axis that parallel= names takes what is l
   tp: null # tensor parallel: each computes a part of the heads and of the MLP
   pp: null # pipeline parallel: each holds consecutive layers
   microbatches: null # for pp; default: up to 4 per stage
+
+rewrite: # of a script or of your own workload
+  bf16: false # set by rewrite=
+  flash: false # set by rewrite=
+  data_parallel: false # set by rewrite=
+  min_flops: 1.0e+8 # a smaller matmul or attention is left as it is; 0 takes all
+  exclude: [] # patterns of scopes, functions, files or file:line to leave alone
 
 launch:
   mode: per_gpu # or per_node: one process with all of the host's devices

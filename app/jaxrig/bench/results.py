@@ -50,6 +50,12 @@ def costs(trials: Sequence[Trial]) -> list[float]:
     return [t.step_seconds / (t.tokens_per_step or 1) for t in trials if t.step_seconds]
 
 
+def _tolerance(entrant: Entrant) -> float:
+    config = entrant.job.config
+    precisions = [config.precision.matmuls] + (["bf16"] if config.rewrite.edits_loss else [])
+    return max(losses.LOSS_TOLERANCE[entrant.job.platform, each] for each in precisions)
+
+
 def _check_losses(control: Entry, arm: Entry) -> losses.Check:
     expected = [trial.curve for trial in control[1] if not trial.cause]
     got = [trial.curve for trial in arm[1] if not trial.cause]
@@ -57,9 +63,7 @@ def _check_losses(control: Entry, arm: Entry) -> losses.Check:
         return losses.Check(compared=any(curve.losses for curve in got))
     if not got or _computation(control[0]) != _computation(arm[0]):
         return losses.Check(losses.not_finite(expected, got))
-    jobs = (control[0].job, arm[0].job)
-    tolerances = (losses.LOSS_TOLERANCE[job.platform, job.config.precision.matmuls] for job in jobs)
-    return losses.check(expected, got, max(tolerances))
+    return losses.check(expected, got, max(_tolerance(control[0]), _tolerance(arm[0])))
 
 
 def objection(control: Entry, arm: Entry) -> tuple[Verdict, str] | None:

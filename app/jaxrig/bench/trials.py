@@ -22,6 +22,7 @@ from jaxrig.launch.supervisor import Outcome
 from jaxrig.plan import hlo
 from jaxrig.report import units
 from jaxrig.report.bench_result import TimedBy
+from jaxrig.rewrite import record
 
 TRIAL = "jaxrig.workload.loop:trial"
 TRIAL_FORMAT = 1
@@ -141,6 +142,8 @@ def _run(entrant: Entrant, folder: Path, programs: Path | None) -> Trial:
     else:
         trial = _of_workload(outcome)
 
+    if site.leads and (rewrites := outcome.reports.get(0, {}).get("rewrites")):
+        paths.write_json(folder / record.FILE, rewrites["record"])
     program = None
     if site.leads and programs and not cached and (programs / "step.hlo").exists():
         program = hlo.fingerprint((programs / "step.hlo").read_text())

@@ -18,7 +18,8 @@ class Command:
     sections: tuple[str, ...]  # of the config, as far as the command reads it
 
 
-_JOB = ("gpu", "xla", "nccl", "env", "precision", "model", "parallel", "workload", "train")
+_SETTINGS = ("gpu", "xla", "nccl", "env", "rewrite")
+_JOB = (*_SETTINGS, "precision", "model", "parallel", "workload", "train")
 _RUN = ("run_dir", *_JOB, "data", "launch")
 _CONFIG = ("--config-name", "--config-path", "--cfg", "--package")
 COMMANDS = {

@@ -23,7 +23,7 @@ from jaxrig.config.rules import holds
 
 CONTROL = Override("xla", "none")
 OWN_FLAGS = "XLA_FLAGS"  # the name of the arm that has the user's own
-_OTHER_SETTINGS = ("nccl", "precision", "launch.mode")
+_OTHER_SETTINGS = ("nccl", "precision", "launch.mode", "rewrite")
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,10 @@ def _on_trial(overrides: Overrides) -> list[Override]:
     """
     typed = [o for o in overrides if not o.filed and not secrets.is_hidden(o.value)]
     flags = [o for o in typed if o.key == "xla" or o.key.startswith(FLAG_PREFIX)]
-    if flags:
-        return [] if flags == [CONTROL] else flags
+    if flags and flags != [CONTROL]:
+        return flags
+    if flags:  # the control's own flags ask for the standard arms, unless a rewrite is on trial
+        return [o for o in typed if o.key == "rewrite"]
     return [o for o in typed if o.key in _OTHER_SETTINGS or o.key.startswith(ENV_PREFIX)]
 
 

@@ -80,6 +80,11 @@ def _group_words(overrides: Overrides, generation: str, memory_bytes: int | None
             for name in dict.fromkeys(names_in(choice)):
                 groups.check_option(group, name)
                 yield f"+{group}@{group}.options.{_slot(name)}='{name}'"
+        elif group in groups.COMBINED:
+            names = list(dict.fromkeys(names_in(choice)))
+            for name in names:
+                groups.check_option(group, name)
+            yield f"{group}={names}"
         else:
             if group == "model":
                 choice = _model_option(overrides, generation, memory_bytes)

@@ -66,7 +66,7 @@ def of_values(tree: dict[str, Any], file: str | None, keys: tuple[str, ...] = ()
 
 def _is_whole_config(data: dict[str, Any]) -> bool:
     """As a run writes it, and as `--cfg job` prints it."""
-    sections = [data.get(group) for group in groups.GROUPS]
+    sections = [data.get(group) for group in groups.GROUPS if group not in groups.COMBINED]
     return all(isinstance(section, dict) for section in sections) and "options" in data["xla"]
 
 
@@ -79,6 +79,17 @@ def _option_name(group: str, section: dict[str, Any]) -> str:
     return str(name or groups.default_option(group))
 
 
+def _combined_option(section: dict[str, Any], group: str, path: Path) -> Overrides:
+    """Takes the switches out of the section. Each has an option of its name, which sets only it.
+
+    As a choice of options, they give way to another on the command line. An older file has none.
+    """
+    names = groups.options(group, groups.packaged_dir())
+    switches = {name: section.pop(name) for name in names if isinstance(section.get(name), bool)}
+    chosen = [name for name in switches if switches[name]]
+    return of_values({group: chosen}, str(path)) if chosen else ()
+
+
 def _of_whole_config(data: dict[str, Any], path: Path) -> Overrides:
     data = escaped(data)
     earlier = data.get("run_dir")
@@ -86,8 +97,11 @@ def _of_whole_config(data: dict[str, Any], path: Path) -> Overrides:
         isinstance(earlier, str) and Path(earlier, RUN_CONFIG).exists()
     ):
         data.pop("run_dir", None)  # the repeat must not overwrite what it repeats
-    written_out = []
+    written_out: list[Override] = []
     for group in groups.GROUPS:
+        if group in groups.COMBINED:
+            written_out += _combined_option(data.get(group) or {}, group, path)
+            continue
         section = data.pop(group)
         name = _option_name(group, section)
         if group in groups.LAYERED:  # xla.flags is no part of an option

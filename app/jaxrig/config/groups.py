@@ -10,7 +10,8 @@ import yaml
 from jaxrig import paths
 from jaxrig.errors import UsageError, closest
 
-GROUPS = ("gpu", "xla", "nccl", "precision", "model", "parallel", "workload")
+GROUPS = ("gpu", "xla", "nccl", "precision", "model", "parallel", "workload", "rewrite")
+COMBINED = ("rewrite",)  # a list of options merges into one
 LAYERED = ("xla", "nccl")  # their options combine, and stay apart so that values keep their origin
 _config_path: list[Path] = []
 

@@ -209,6 +209,22 @@ class ExportConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RewriteConfig:
+    bf16: bool = False
+    flash: bool = False
+    data_parallel: bool = False
+    min_flops: float = 1e8
+    exclude: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        at_least(0, "rewrite", self, "min_flops")
+
+    @property
+    def edits_loss(self) -> bool:
+        return self.bf16 or self.flash
+
+
+@dataclass(frozen=True, kw_only=True)
 class TargetConfig:
     gpu: str | None
     count: int | None
@@ -283,6 +299,7 @@ class Config:
     run_dir: str | None
     profile: bool
     export: ExportConfig = ExportConfig()
+    rewrite: RewriteConfig = RewriteConfig()
 
     @property
     def builtin(self) -> bool:

@@ -50,6 +50,8 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     if kind in _WORDS:
         return _scalar(kind, value, key)
     if get_origin(kind) is tuple:
+        if isinstance(value, str):  # a list of one
+            value = [value]
         if not isinstance(value, list | tuple):
             raise UsageError(f"{key} is {value!r}", remedy=f"give a list, as in {key}=[a,b]")
         return tuple(build(get_args(kind)[0], item, key) for item in value)

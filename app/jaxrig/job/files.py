@@ -18,6 +18,7 @@ _OUR_KEYS = {
     "environment.json": {"env", "origins", "hardware"},
     "versions.json": {"python", "jaxlib"},
     "summary.json": {"format", "status", "wall_seconds", "restarts"},
+    "rewrites.json": {"format", "summary", "changed", "left"},
     "metrics.jsonl": {"step", "loss", "seconds"},
     "metrics.replaced.jsonl": {"step", "loss", "seconds"},
 }

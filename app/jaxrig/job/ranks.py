@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxrig.cluster.launchers import LOOPBACK, RANK_VARIABLE
 from jaxrig.cluster.rendezvous import bind_host
 from jaxrig.flags.check import Source
+from jaxrig.job import rewrites
 from jaxrig.job.prepare import CACHE_SWITCH, Job
 from jaxrig.job.site import Site
 from jaxrig.rank.script_environ import FRACTIONS
@@ -44,6 +45,7 @@ def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> lis
     }
     users_own = tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT)
     variables = environment.variable_values
+    capability = job.gpus[0].capability if job.gpus else None
     return [
         RankSpec(
             rank=placement.first_rank + local_rank,
@@ -67,6 +69,7 @@ def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> lis
             compare_cache_keys=placement.processes > 1 and variables.get(CACHE_SWITCH) != "false",
             preemption_on_request=not task and _PREEMPTION not in variables,
             profile=not task and job.config.profile,
+            rewrite=rewrites.settings(job.config, job.sizing, capability),
         )
         for local_rank, devices in enumerate(placement.devices)
     ]

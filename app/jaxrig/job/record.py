@@ -66,7 +66,7 @@ def headline(site: Site, job: Job) -> str:
 
 
 def write_setup(site: Site, job: Job, run_dir: Path) -> None:
-    """Also removes the summary of an earlier run in this folder."""
+    """Also removes the results of an earlier run in this folder."""
     files.check(run_dir, trains=not job.script)
     script = {"script": secrets.masked_words(job.script)} if job.script else {}
     config = yaml.safe_dump(asdict(job.config) | script, sort_keys=False)
@@ -74,5 +74,6 @@ def write_setup(site: Site, job: Job, run_dir: Path) -> None:
     environment = settings(job) | {"hardware": hardware(site, job)}
     paths.write_json(files.path_for(run_dir, "environment.json"), environment)
     paths.write_json(files.path_for(run_dir, "versions.json"), versions())
-    while summary := files.find(run_dir, "summary.json"):
-        summary.unlink()
+    for name in ("summary.json", "rewrites.json"):
+        while earlier := files.find(run_dir, name):
+            earlier.unlink()

@@ -16,6 +16,7 @@ from jaxrig.flags.environment import Environment, merge, own_memory_fraction
 from jaxrig.hardware import nccl
 from jaxrig.hardware.generations import abilities
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job import rewrites
 from jaxrig.versions import untested_jax
 
 
@@ -80,6 +81,7 @@ def settle(
         *environment.notes,
         *_notes(config, shape, environment),
         *sizing.notes(config),
+        *rewrites.notes(config, sizing),
         *presets.changes_since_tuning(config, shape, sizing.name(config)),
     )
     return config, replace(environment, notes=notes)

@@ -10,10 +10,12 @@ from typing import Any
 from jaxrig import paths
 from jaxrig.errors import say
 from jaxrig.hardware import catalog
+from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.launch import tensorboard
 from jaxrig.launch.supervisor import Outcome
 from jaxrig.report import units
+from jaxrig.rewrite import record
 
 SUMMARY_FORMAT = 1
 _LINE_SECONDS = 2.0
@@ -59,6 +61,7 @@ class Progress:
         self.loss: float | None = None
         self.shown = -math.inf
         self.val_losses: list[float] = []
+        self._rewrite_lines: set[str] = set()
         self._board: tensorboard.Events | None = None
         self._steady_since: tuple[int, float] | None = None  # a step, and when it ended
 
@@ -73,10 +76,18 @@ class Progress:
             self._rewind(event["after"])
             self._close_board()
             self._board = tensorboard.open_events(self.run_dir, event["after"] + 1)
+        elif rank == 0 and event["event"] == "rewrites":
+            self._rewrites(event)
         elif event["event"] == "note":
             say(f"note: {event['text']}")
         elif event["event"] == "step":
             self._step(event)
+
+    def _rewrites(self, event: dict[str, Any]) -> None:
+        paths.write_json(files.path_for(self.run_dir, record.FILE), event["record"])
+        if event["line"] not in self._rewrite_lines:
+            self._rewrite_lines.add(event["line"])
+            say(f"rewrite: {event['line']}")
 
     def _rewind(self, step: int) -> None:
         """Steps after the checkpoint will be run again, so their lines move out of the way."""

@@ -22,6 +22,7 @@ from jaxrig.plan import children
 from jaxrig.plan.rates import Ceilings
 from jaxrig.rank.spec import RankSpec
 from jaxrig.report import units
+from jaxrig.rewrite.settings import Settings
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _LOOK_SECONDS = 0.05  # a script fills about 100 MiB in this time
@@ -37,6 +38,7 @@ class Request:
     dump: Path | None = None  # where to keep the program's text
     ceilings: Ceilings | None = None
     rank: RankSpec | None = None  # to plan a script: its words, and which settings it may change
+    rewrite: Settings | None = None
 
 
 def _host_limit(request: Request) -> float:

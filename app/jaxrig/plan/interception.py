@@ -25,6 +25,7 @@ from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
 from jaxrig.plan import cudnn, stand_ins, traced
 from jaxrig.plan.devices import absent_gpus
+from jaxrig.rewrite import aside
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _MOST_CPU_FLOPS = 2e10  # a program before the step that needs more is skipped
@@ -170,6 +171,8 @@ class Watch:
 
     def _on_lowering(self, jaxpr: Any, api: str, name: str, *more: Any, **named: Any) -> Any:
         lower = partial(self._lower, jaxpr, api, name, *more, **named)
+        if aside.is_here():
+            return lower()
         where = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
         if f"{_JAX_FOLDER}_src{os.sep}pmap.py" in where:  # JAX hides the function's own name
             name, where = "pmap", ""

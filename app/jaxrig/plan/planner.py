@@ -25,6 +25,7 @@ from jaxrig.flags.parse import render
 from jaxrig.hardware import catalog, generations, nvml
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape, usable
+from jaxrig.job import rewrites
 from jaxrig.job.settle import settle
 from jaxrig.plan import advice, ceilings, compiler, rates
 from jaxrig.plan.result import Plan
@@ -167,7 +168,7 @@ def _rank(target: Target) -> RankSpec:
 
 def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
     """The worker's answer, and a note if it is not for the program that would run."""
-    config = target.config
+    config, capability = target.config, target.gpu.capability if target.gpu else None
     request = compiler.Request(
         config=config,
         shape=target.shape,
@@ -175,6 +176,7 @@ def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[st
         dump=dump,
         ceilings=target.ceilings,
         rank=_rank(target) if target.script else None,
+        rewrite=rewrites.settings(config, target.sizing, capability),
     )
     environ = target.environment.applied_to(target.environ)
     version = jaxlib_version()
@@ -255,6 +257,7 @@ def _settings(target: Target) -> Plan:
         "mfu_precision": None,
         "mfu_peak_tflops": None,
         "same_program_as": None,
+        "rewrites": None,
         "advice": [],
     }
     if target.script:  # it has a model and a layout of its own

@@ -96,6 +96,7 @@ class Plan(TypedDict, total=False):
     layer_parameters: int | None
     flops_per_step: int | None
     tokens_per_step: int | None
+    rewrites: dict[str, object] | None  # as rewrites.json
     # From the compiler.
     compile_seconds: float
     host_peak_bytes: int

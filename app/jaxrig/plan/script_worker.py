@@ -23,6 +23,7 @@ from jaxrig.flags.parse import parse
 from jaxrig.plan import children, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import jax_hooks, script, script_environ
+from jaxrig.rewrite.process import Rewrites
 
 if TYPE_CHECKING:
     from jaxrig.plan.interception import Step, Watch
@@ -51,6 +52,7 @@ class _Planning:
         self.request, self.gpu, self.result = request, request.gpu, result
         self.environ = script_environ.watch(request.rank)
         self.watch: Watch | None = None
+        self.rewrites: Rewrites | None = None
         self.flags = os.environ.get("XLA_FLAGS", "")  # as they stood when JAX started
         self.given, self.fraction = request.rank.origins, ""
         self.timer = threading.Timer(request.config.bench.timeout_seconds, self._timed_out)
@@ -77,6 +79,8 @@ class _Planning:
 
         interception.stand_in_devices(self.gpu, self.request.shape.devices, self._freeze)
         self.watch = interception.Watch(self.request.config.target.function, self._on_step)
+        if self.request.rewrite:
+            self.rewrites = Rewrites(self.request.rewrite)
 
     def _freeze(self) -> None:
         self.environ.freeze()
@@ -110,6 +114,7 @@ class _Planning:
             "function": step.name,
             "compile_seconds": time.perf_counter() - start,
             "flops_per_step": work.model_flops,
+            "rewrites": self.rewrites.finish() if self.rewrites else None,
             "held_bytes": held,
             "caveats": self._caveats(step, work) + facts["caveats"],
             "script_flags": self._own_flags(),

@@ -23,6 +23,8 @@ from jax._src import stages
 from jax._src.interpreters import pxla
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from jaxrig.rewrite import aside
+
 _LARGE_BYTES = 2**18
 _REAL_BYTES = 2**28  # a script that needs no more than this runs as it always does
 _MAP_NORESERVE = 0x4000  # Linux; the mmap module has it from Python 3.13
@@ -47,7 +49,7 @@ def is_open(sharding: Sharding) -> bool:
 def _over_budget(avals: Sequence[Any], shardings: Sequence[Sharding]) -> bool:
     """Whether these arrays must be stand-ins. If not, they count against the budget."""
     global _made_bytes
-    if not is_large(avals):
+    if not is_large(avals) or aside.is_here():  # a rewrite needs the true numbers of a mask
         return False
     size = 0
     for aval, sharding in zip(avals, shardings, strict=True):

@@ -13,6 +13,7 @@ from jaxrig.errors import UsageError
 from jaxrig.plan import children, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.devices import absent_gpus
+from jaxrig.rewrite.process import Rewrites
 from jaxrig.workload import protocol
 
 
@@ -22,10 +23,11 @@ def _answer(request: Request) -> dict[str, Any]:
         jax.config.update("jax_num_cpu_devices", shape.devices)
     else:
         cudnn.check_against(gpu)
+    rewrites = Rewrites(request.rewrite) if request.rewrite else None
     devices = absent_gpus(gpu, shape.hosts, shape.per_host) if gpu else jax.devices()
     mesh = protocol.make_mesh(request.config, devices)
     workload = protocol.build(request.config, mesh)
-    facts = {"parameters": protocol.count_parameters(workload)} | {
+    facts: dict[str, Any] = {"parameters": protocol.count_parameters(workload)} | {
         name: getattr(workload, name, None)
         for name in ("flops_per_step", "tokens_per_step", "layer_parameters")
     }
@@ -35,6 +37,7 @@ def _answer(request: Request) -> dict[str, Any]:
     step = protocol.step_program(workload, mesh).trace(workload.state_shapes, workload.batch_shapes)
     compiled = step.lower().compile()
     facts["compile_seconds"] = time.perf_counter() - start
+    facts["rewrites"] = rewrites.finish() if rewrites else None
     return facts | program.examine(compiled, request, traced.work(step.jaxpr), range(shape.devices))
 
 

@@ -84,6 +84,12 @@ class Note(_Timed):
     text: str
 
 
+class Rewrites(_Timed):
+    event: Literal["rewrites"]
+    line: str  # on the latest function
+    record: dict[str, Any]  # rewrites.json, on all so far
+
+
 class Result(_Timed, total=False):
     """A task's last word. Training gives `last_step`; a trial gives `seconds` and `losses`."""
 
@@ -98,5 +104,5 @@ class Result(_Timed, total=False):
     losses: list[float]
 
 
-Event = Beat | Stage | Done | Flags | Failed | Ready | Start | Step | Note | Result
+Event = Beat | Stage | Done | Flags | Failed | Ready | Start | Step | Note | Rewrites | Result
 Reports = dict[str, Any]  # a rank's latest Event of each kind, by its `event`

@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 import traceback
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from jaxrig import versions
 from jaxrig.errors import UsageError
@@ -89,13 +90,30 @@ def _abort_unless_success(error: BaseException, spec: RankSpec) -> None:
         _abort("exited", 1, "exited with a message", str(error.code), f"{error.code}\n")
 
 
+def _report_rewrites(line: str, record: dict[str, Any]) -> None:
+    channel.emit("rewrites", line=line, record=record)
+
+
+def _run_script(spec: RankSpec) -> None:
+    try:
+        script.run(spec.script)
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise
+
+
 def _run(spec: RankSpec) -> None:
     if spec.cpus:
         os.sched_setaffinity(0, spec.cpus)
     environ = script_environ.watch(spec)
-    at_end = [environ.at_end]
+    at_end: list[Callable[[], object]] = []
+    pid = os.getpid()
 
     def after_import() -> None:
+        if spec.rewrite:
+            from jaxrig.rewrite.process import Rewrites
+
+            at_end.append(Rewrites(spec.rewrite, _report_rewrites).finish)
         if spec.profile:
             from jaxrig.rank import profiler
 
@@ -105,14 +123,10 @@ def _run(spec: RankSpec) -> None:
     if spec.task:
         module, function = spec.task.split(":")
         getattr(importlib.import_module(module), function)(spec)
-        return
-    channel.each_beat(environ.look)
-    pid = os.getpid()
-    try:
-        script.run(spec.script)
-    except SystemExit as leaving:
-        if leaving.code not in (None, 0):
-            raise
+    else:
+        channel.each_beat(environ.look)
+        at_end.append(environ.at_end)
+        _run_script(spec)
     if os.getpid() == pid:
         for action in at_end:
             action()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxrig.config.schema import Config
+    from jaxrig.rewrite.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +31,4 @@ class RankSpec:
     compare_cache_keys: bool = False  # several ranks use the compile cache
     preemption_on_request: bool = False  # a script may ask JAX whether SIGTERM has come
     profile: bool = False  # trace a script's steps; a task reads its config
+    rewrite: "Settings | None" = None

@@ -156,6 +156,8 @@ def plan_facts(arm: dict[str, Any]) -> list[tuple[str, str]]:
         matmuls += " (a real GPU's autotuner may move some to cuBLAS)"
     facts.append(("matmuls per step", matmuls or "none"))
     facts.append(("attention", arm["attention"] or "no fused kernel"))
+    if arm.get("rewrites"):
+        facts.append(("rewrites", arm["rewrites"]["summary"]))
     if arm["run_time_only"]:
         settings = " ".join(f"{name}={value}" for name, value in arm["run_time_only"].items())
         facts.append(("run time only", f"{settings} (a compile cannot judge these)"))

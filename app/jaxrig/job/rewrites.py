@@ -1,0 +1,43 @@
+"""What `rewrite=` asks of a job's processes, on its GPUs. `run` and `plan` both ask here."""
+
+from jaxrig.config.schema import Config
+from jaxrig.config.sizing import Sizing
+from jaxrig.hardware.generations import abilities
+from jaxrig.rewrite.settings import Settings
+
+
+def _obstacle(config: Config) -> str | None:
+    generation = config.gpu.name
+    if generation == "cpu" or "bf16" in abilities(generation).matmul_units:
+        return None
+    return f"{generation} GPUs have no bf16, so the program is left as it is"
+
+
+def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None) -> Settings | None:
+    """None where nothing is to be rewritten. `capability` is None for the CPU."""
+    asked = config.rewrite
+    data_parallel = asked.data_parallel and sizing.kind == "script"
+    if sizing.kind == "builtin" or not (asked.edits_loss or data_parallel):
+        return None
+    return Settings(
+        bf16=asked.bf16,
+        flash=asked.flash,
+        data_parallel=data_parallel,
+        min_flops=asked.min_flops,
+        exclude=asked.exclude,
+        capability=capability,
+        obstacle=_obstacle(config),
+    )
+
+
+def notes(config: Config, sizing: Sizing) -> list[str]:
+    asked, found = config.rewrite, []
+    if asked.edits_loss and sizing.kind == "builtin":
+        found.append(
+            "rewrite= does nothing to the built-in model, which has precision= and model.attention="
+        )
+    elif asked.edits_loss and (obstacle := _obstacle(config)):
+        found.append(f"rewrite=: {obstacle}")
+    if asked.data_parallel and sizing.kind != "script":
+        found.append("rewrite=data_parallel is for scripts: a workload has parallel=")
+    return found

@@ -1,0 +1,3 @@
+# Both bf16 and flash.
+bf16: true
+flash: true

@@ -1,0 +1,2 @@
+# Run the script's arithmetic as it is written.
+{}
