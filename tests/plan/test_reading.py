@@ -111,6 +111,37 @@ def test_work_that_cannot_be_counted_leaves_only_a_lower_bound(old, new, named):
     assert times["step_seconds_range"][0] > 0
 
 
+def with_solver(call, size, ahead_of="  %loop ="):
+    matrix = f"f32[{size},{size}]{{1,0}}"
+    lines = f"  %m = {matrix} parameter(1)\n  %factor = {matrix} {call}\n"
+    return schedule(HIDDEN.replace(ahead_of, lines + ahead_of))
+
+
+QR = 'custom-call(%m), custom_call_target="cusolver_geqrf_ffi"'
+
+
+@pytest.mark.parametrize(
+    "call",
+    [QR, 'custom-call(%m, %m), custom_call_target="__cublas$triangularSolve"', "cholesky(%m)"],
+    ids=["qr", "solve", "cholesky"],
+)
+def test_an_initializers_factorization_leaves_the_estimate(call):
+    program = with_solver(call, 512)
+    without = estimate.estimate(schedule(HIDDEN), H100, 8)["step_seconds"]
+    assert estimate.estimate(program, H100, 8)["step_seconds"] == pytest.approx(without, rel=0.01)
+    (caveat,) = reading.read(program)["caveats"]
+    assert "leaves out the arithmetic" in caveat
+
+
+@pytest.mark.parametrize(
+    ("size", "ahead_of"),
+    [(8192, "  %loop ="), (512, "  %start ="), (512, "  ROOT %stacked")],
+    ids=["large", "in the loop", "after the loop"],
+)
+def test_another_factorization_leaves_only_a_lower_bound(size, ahead_of):
+    assert reading.uncounted(with_solver(QR, size, ahead_of)) == ["cusolver_geqrf_ffi"]
+
+
 def test_a_sort_is_priced_by_its_bytes():
     program = schedule(HIDDEN.replace(MATMUL, CALL.format("__cub$DeviceRadixSort")))
     assert estimate.estimate(program, H100, 8)["step_seconds"] > 10 * GATHER_SECONDS

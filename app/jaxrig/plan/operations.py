@@ -37,6 +37,8 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # in place; the operand t
 _MEMORY_BOUND = re.compile(r"(?i)cub.*(sort|scan)|topk|threefry|cudnn\$norm")
 # Instructions with much arithmetic, which this module cannot count.
 _UNCOUNTED = ("ragged-dot", "convolution", "fft", "cholesky", "triangular-solve")
+# QR, LU, Cholesky, SVD and eigenvalues, and the solves that go with them.
+_SOLVERS = re.compile(r"(?i)cusolver|lu_pivots|triangular.?solve|cholesky")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,7 @@ class Kernel:
     backend: str | None = None  # of a matmul: triton, cublas, cudnn or xla
     attention: bool = False
     opaque: bool = False  # its FLOPs are not known
+    solver_flops: int = 0  # of a factorization or a solve, which is opaque: only their order
     tensor_cores: bool = True  # not so for a matmul in fp64, or in fp32 at the highest precision
     batched: bool = False  # of a matmul
     backward: bool = False  # of attention
@@ -204,6 +207,14 @@ def _convolution_flops(call: Instruction, target: str, inputs: list[hlo.Array]) 
     return 2 * output.elements * kernel.elements // features
 
 
+def _opaque(label: str, inputs: list[hlo.Array], traffic: int) -> Kernel:
+    """A solver's FLOPs are a small multiple of its matrices' rows x columns x the lesser."""
+    if not _SOLVERS.search(label):
+        return Kernel(label=label, bytes=traffic, opaque=True)
+    flops = max(array.elements * min(array.dims[-2:], default=1) for array in inputs)
+    return Kernel(label=label, bytes=traffic, opaque=True, solver_flops=flops)
+
+
 def _custom_call(call: Instruction, scope: Computation) -> Kernel | None:
     target = call.find(r'custom_call_target="([^"]*)"') or ""
     if target in ("AllocateBuffer", "CreateBuffer"):
@@ -221,7 +232,9 @@ def _custom_call(call: Instruction, scope: Computation) -> Kernel | None:
         flops, dtype = _convolution_flops(call, target, inputs), inputs[0].dtype
         return Kernel(label=_label(call), bytes=traffic, flops=flops, dtype=dtype, backend="cudnn")
     prints = "python" in target and not call.bytes  # a callback with no result
-    return Kernel(label=target, bytes=traffic, opaque=not (prints or _MEMORY_BOUND.search(target)))
+    if prints or _MEMORY_BOUND.search(target):
+        return Kernel(label=target, bytes=traffic)
+    return _opaque(target, inputs, traffic)
 
 
 def _plain(instruction: Instruction, scope: Computation) -> Kernel:
@@ -229,7 +242,8 @@ def _plain(instruction: Instruction, scope: Computation) -> Kernel:
     if instruction.opcode in _DOTS:
         return _matmul(instruction, scope, "xla", traffic)
     if instruction.opcode in _UNCOUNTED:
-        return Kernel(label=instruction.opcode, bytes=traffic, opaque=True)
+        inputs = [array for name in instruction.operands for array in scope[name].arrays]
+        return _opaque(instruction.opcode, inputs, traffic)
     if instruction.opcode in _SLICES:
         traffic = 2 * instruction.bytes
     elif instruction.opcode in _UPDATES:
