@@ -10,6 +10,14 @@ from jaxrig.report.views import plan_facts
 pytestmark = pytest.mark.compiler
 SCRIPT = Path(__file__).parent / "scripts/planted.py"
 ONE_LAYER = ("model=llama_150m", "model.layers=1", "model.vocab=256")
+WHOLE = """
+import jax, numpy as np
+def train(key, x):
+    def update(w, _):
+        return w - jax.grad(lambda w: jax.numpy.tanh(x @ w).sum())(w), None
+    return jax.lax.scan(update, jax.nn.initializers.orthogonal()(key, (64, 64)), length=1000)
+jax.jit(train)(np.zeros(2, "uint32"), np.ones((32, 64), "f"))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +41,8 @@ def test_the_peak_says_that_it_lacks_cudnns_workspace(planted):
 @pytest.mark.parametrize(
     ("fault", "kind", "words", "improves"),
     [
-        ("fp32", "fp32_matmuls", ("planted.py:", "bfloat16"), "step_seconds"),
-        ("scores", "attention_scores", ("2048,2048]", '"cudnn"'), "peak_bytes"),
+        ("fp32", "fp32_matmuls", ("planted.py:", "rewrite=fast", "bfloat16"), "step_seconds"),
+        ("scores", "attention_scores", ("2048,2048]", "rewrite=fast", '"cudnn"'), "peak_bytes"),
         ("undonated", "undonated_state", ("136.0 MiB of state (state)", "donate_"), "peak_bytes"),
         ("replicated", "repeated_work", ("8.0 times", "shard the batch"), "step_seconds"),
         ("large_batch", "near_memory_limit", ("temporaries", "a smaller batch"), "peak_bytes"),
@@ -46,6 +54,14 @@ def test_a_fault_is_named_and_mending_it_improves_the_plan(planted, fault, kind,
     assert all(word in advice_of(faulty)[kind] for word in words)
     assert faulty["fits"]
     assert planted()[improves] < 0.98 * faulty[improves]
+
+
+def test_a_whole_small_training_in_one_jit_has_an_estimate_and_is_launch_bound(plan):
+    (arm,) = plan("xla=cublas", "target.count=1", "--", plan.jaxrig.write("a.py", WHOLE)).values()
+    assert list(advice_of(arm)) == ["launch_bound"]
+    assert "unroll" in advice_of(arm)["launch_bound"]
+    assert arm["step_seconds"] > 0
+    assert ["cusolver_geqrf" in caveat for caveat in arm["caveats"]] == [True]
 
 
 def test_exposed_collectives_are_hidden_by_a_larger_batch(planted):
@@ -66,7 +82,7 @@ def test_small_collectives_in_a_loop_are_joined_by_unrolling_it(planted):
 def test_a_workload_is_advised_in_overrides(plan):
     words = (*ONE_LAYER, "train.seq_len=2048", "target.count=1")
     (faulty,) = plan(*words, "xla=cublas", "precision=fp32").values()
-    assert advice_of(faulty)["fp32_matmuls"].endswith("precision=bf16")
+    assert advice_of(faulty)["fp32_matmuls"].endswith("; precision=bf16")
     assert "model.attention=cudnn" in advice_of(faulty)["attention_scores"]
     (mended,) = plan(*words, "xla=cublas", "precision=bf16", "model.attention=cudnn").values()
     assert mended["advice"] == []

@@ -153,6 +153,37 @@ def test_a_run_folder_gives_the_slowest_rank_the_estimate_a_page_and_a_profile(t
     assert b"op.1" in (tmp_path / "profile/pgle.pb").read_bytes()
 
 
+SCRIPT = {"script": ["train.py"]}
+FAST = SCRIPT | {"rewrite": {"bf16": True, "flash": True}}
+BUILT_IN = {"workload": {"_target_": "jaxrig.workload.transformer.Transformer"}}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "config", "start"),
+    [
+        ("NVIDIA H100 80GB HBM3", SCRIPT, "rewrite=fast, which"),
+        ("NVIDIA H100 80GB HBM3", {"workload": {"_target_": "mine.Mine"}}, "rewrite=fast, which"),
+        ("NVIDIA H100 80GB HBM3", FAST, "rewrite=flash is on, and left 2 (dropout at model.py:8)."),
+        ("NVIDIA H100 80GB HBM3", BUILT_IN, "model.attention=cudnn"),
+        ("Tesla T4", SCRIPT, "Tesla T4 has neither bf16"),
+    ],
+    ids=["script", "workload", "rewritten", "built in", "no bf16"],
+)
+def test_the_remedy_suits_what_was_run(tmp_path, gpu, config, start):
+    dropout = {"rewrite": "flash", "operation": "attention", "reason": "dropout"}
+    left = [dropout | {"source": "model.py:8", "count": 2}]
+    contents = {
+        "environment.json": {"env": {}, "origins": {}, "hardware": {"gpu": gpu}},
+        "config.yaml": dict.fromkeys(("gpu", "xla", "nccl", "launch", "run_dir")) | config,
+        "rewrites.json": {"format": 1, "summary": "", "changed": [], "left": left},
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    write(of_rank(tmp_path, 0), [(GEMM, 0, 10)], operation="BTNH,BSNH->BNTS/dot_general")
+    (advice,) = explain(find.traces(tmp_path))["advice"]
+    assert advice["remedy"].startswith(start)
+
+
 def test_a_trace_with_cuda_graphs_says_so_and_gives_no_profile(tmp_path, capsys):
     graph = {"prefix": "command_buffer_", "operation": "jit(step)/dot_product_attention"}
     write(of_rank(tmp_path, 0), [(GEMM, 0, 6), (ADD, 6, 4)], **graph)

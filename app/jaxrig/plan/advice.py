@@ -15,8 +15,9 @@ from jaxrig.llama import choices
 from jaxrig.plan import cudnn, memory
 from jaxrig.plan.hlo import Array, Module
 from jaxrig.plan.operations import Kernel, Loop, Operation, Start, has_matmul, walk
-from jaxrig.plan.rates import Rates
+from jaxrig.plan.rates import KERNEL_SECONDS, Rates
 from jaxrig.plan.result import Estimate, Plan
+from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
 from jaxrig.report import units
 from jaxrig.report.advice import Advice
@@ -29,6 +30,7 @@ _UNDONATED_SHARE, _UNDONATED_BYTES = 0.05, 16 * MIB  # of the peak, and at least
 _REPEATED = 1.5  # executed FLOPs over those asked for. XLA's own recomputing stays below this.
 _EXPOSED_SHARE, _EXPOSED_SECONDS = 0.10, 1e-4  # of the step, and at least
 _SMALL_COLLECTIVE_BYTES, _MANY_COLLECTIVES = 4 * MIB, 16
+_LAUNCH_SHARE, _MANY_LAUNCHES = 0.5, 32  # of the step, and at least
 _CUBLAS_MULTIPLE = 8
 NEAR_LIMIT = 0.9
 
@@ -43,6 +45,13 @@ class Evidence:
     devices: int  # that the step runs on
     peak_bytes: int
     config: Config | None  # None for a script, which the config does not steer
+    rewriting: Rewriting | None = None  # None for the built-in model
+
+    def remedy(self, rewrite: str, by_hand: str) -> str:
+        """A rewrite reaches only what is differentiated."""
+        if self.rewriting and self.work.trains:
+            return self.rewriting.remedy(rewrite, by_hand)
+        return by_hand
 
     def kernels(self) -> list[tuple[Kernel, int]]:
         return [(each, times) for each, times in walk(self.schedule) if isinstance(each, Kernel)]
@@ -73,7 +82,7 @@ def _fp32_matmuls(evidence: Evidence) -> Iterator[Advice]:
         "kind": "fp32_matmuls",
         "evidence": f"{sum(n for _, n in large)} large matmuls in fp32 take an estimated "
         f"{share:.0%} of the kernels' time; the largest makes {_place(largest)}",
-        "remedy": remedy,
+        "remedy": evidence.remedy("bf16", remedy),
     }
 
 
@@ -126,11 +135,12 @@ def _attention_scores(evidence: Evidence) -> Iterator[Advice]:
         head_width = kernel.flops / (2 * kernel.result.elements)
         long = sum(size >= _SHORTEST_SEQUENCE for size in scores.dims) >= 2
         if head_width <= _WIDEST_HEAD and long and scores.bytes >= _LARGE_SCORES_BYTES:
+            by_hand = _remedy_for_scores(evidence, scores, round(head_width))
             yield {
                 "kind": "attention_scores",
                 "evidence": f"attention writes its scores to memory, {units.size(scores.bytes)} "
                 f"at a time: {_place(kernel)}",
-                "remedy": _remedy_for_scores(evidence, scores, round(head_width)),
+                "remedy": evidence.remedy("flash", by_hand),
             }
             return
 
@@ -175,6 +185,30 @@ def _repeated_work(evidence: Evidence) -> Iterator[Advice]:
             "jax.device_put(batch, NamedSharding(mesh, P(...))), and keep the activations so with "
             "jax.lax.with_sharding_constraint",
         }
+
+
+def _launch_bound(evidence: Evidence) -> Iterator[Advice]:
+    step = evidence.times["step_seconds"]
+    launches = sum(times for _, times in evidence.kernels())
+    if not step or launches < _MANY_LAUNCHES:
+        return
+    share = launches * KERNEL_SECONDS / step
+    if share < _LAUNCH_SHARE:
+        return
+    remedy = "give each kernel more work: a larger batch, or jax.vmap over several seeds or models"
+    in_loops = sum(times for _, times in evidence.kernels() if times > 1)
+    if evidence.config:
+        remedy = "give each kernel more work: a larger train.batch_per_device"
+    elif 2 * in_loops > launches:
+        remedy += (
+            ". Most are in loops, where lax.scan(..., unroll=8) lets XLA fuse across iterations"
+        )
+    yield {
+        "kind": "launch_bound",
+        "evidence": f"the step launches {launches:,} kernels, so short that the launches take an "
+        f"estimated {share:.0%} of its time",
+        "remedy": remedy,
+    }
 
 
 def _remedy_for_exposed(evidence: Evidence, busy: float) -> str:
@@ -233,7 +267,14 @@ def _collectives(evidence: Evidence) -> Iterator[Advice]:
 
 
 def of_program(evidence: Evidence) -> list[Advice]:
-    checks = (_repeated_work, _fp32_matmuls, _attention_scores, _undonated_state, _collectives)
+    checks = (
+        _repeated_work,
+        _fp32_matmuls,
+        _attention_scores,
+        _undonated_state,
+        _launch_bound,
+        _collectives,
+    )
     return [advice for check in checks for advice in check(evidence)]
 
 

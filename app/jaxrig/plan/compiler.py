@@ -39,6 +39,7 @@ class Request:
     ceilings: Ceilings | None = None
     rank: RankSpec | None = None  # to plan a script: its words, and which settings it may change
     rewrite: Settings | None = None
+    built_in: bool = False  # the model, which `rewrite=` does not serve
 
 
 def _host_limit(request: Request) -> float:

@@ -7,12 +7,25 @@ from jaxrig import paths
 from jaxrig.plan import advice, cudnn, estimate, hlo, memory, operations, reading
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
+from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
 
 
+def _rewriting(request: Request, rewrites: dict[str, Any] | None) -> Rewriting | None:
+    if request.built_in:
+        return None
+    asked = request.config.rewrite
+    return Rewriting(bf16=asked.bf16, flash=asked.flash, left=rewrites["left"] if rewrites else ())
+
+
 def examine(
-    compiled: Any, request: Request, work: Work, device_ids: Sequence[int]
+    compiled: Any,
+    request: Request,
+    work: Work,
+    device_ids: Sequence[int],
+    rewrites: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """`rewrites` is the content of rewrites.json."""
     text, totals = compiled.as_text(), compiled.memory_analysis()
     if request.dump:
         paths.write_text(request.dump, text)
@@ -41,6 +54,7 @@ def examine(
         devices=len(device_ids),
         peak_bytes=facts["peak_bytes"],
         config=None if request.rank else request.config,
+        rewriting=_rewriting(request, rewrites),
     )
     read = reading.read(schedule)
     if read["attention"] == "cudnn" and not cudnn.has_attention(request.gpu):

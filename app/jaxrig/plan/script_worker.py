@@ -108,13 +108,14 @@ class _Planning:
         os.environ["XLA_FLAGS"] = self.flags  # the GPU's compiler has yet to read them
         start, work = time.perf_counter(), traced.work(step.jaxpr)
         compiled = step.compile(self.gpu, self.request.shape, options)
-        facts = program.examine(compiled, self.request, work, step.device_ids)
+        rewrites = self.rewrites.finish() if self.rewrites else None
+        facts = program.examine(compiled, self.request, work, step.device_ids, rewrites)
         held = max(0, _held_bytes() - facts["memory_bytes"]["arguments"])
         return facts | {
             "function": step.name,
             "compile_seconds": time.perf_counter() - start,
             "flops_per_step": work.model_flops,
-            "rewrites": self.rewrites.finish() if self.rewrites else None,
+            "rewrites": rewrites,
             "held_bytes": held,
             "caveats": self._caveats(step, work) + facts["caveats"],
             "script_flags": self._own_flags(),

@@ -38,7 +38,8 @@ def _answer(request: Request) -> dict[str, Any]:
     compiled = step.lower().compile()
     facts["compile_seconds"] = time.perf_counter() - start
     facts["rewrites"] = rewrites.finish() if rewrites else None
-    return facts | program.examine(compiled, request, traced.work(step.jaxpr), range(shape.devices))
+    work, device_ids = traced.work(step.jaxpr), range(shape.devices)
+    return facts | program.examine(compiled, request, work, device_ids, facts["rewrites"])
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from jaxrig.report import units
 from jaxrig.report.advice import Advice
 from jaxrig.trace.kinds import is_fused_attention
 from jaxrig.trace.reader import Work
+from jaxrig.trace.remedies import OF_ANY_TRACE, Remedies
 from jaxrig.trace.timing import Timing
 
 _LARGE = 0.2  # of a step. Idle time and the ranks' differences are noisy, so they must reach this
@@ -94,7 +95,7 @@ def _idle(timings: Sequence[Timing]) -> Iterator[Advice]:
         )
 
 
-def _kernels(timings: Sequence[Timing]) -> Iterator[Advice]:
+def _kernels(timings: Sequence[Timing], remedies: Remedies) -> Iterator[Advice]:
     kernels = [kernel for timing in timings for kernel in timing.device.kernels]
     total = sum(kernel.seconds for kernel in kernels)
 
@@ -108,15 +109,14 @@ def _kernels(timings: Sequence[Timing]) -> Iterator[Advice]:
         yield Advice(
             kind="fp32_matmuls",
             evidence=f"matmuls in fp32 take {units.percent(fp32)} of the kernels' time",
-            remedy="compute in bf16: precision=bf16, or cast a script's weights and inputs",
+            remedy=remedies.fp32_matmuls,
         )
     if (unfused := share(is_unfused)) >= _NOTABLE:
         yield Advice(
             kind="attention_scores",
             evidence=f"attention that keeps its scores in memory takes {units.percent(unfused)} of "
             "the kernels' time",
-            remedy='model.attention=cudnn, or jax.nn.dot_product_attention(implementation="cudnn")'
-            "; both need 16 bits and an even sequence length",
+            remedy=remedies.attention_scores,
         )
     if (copies := share(lambda work: work.kernel in ("MemcpyH2D", "MemcpyD2H"))) >= _LARGE:
         yield Advice(
@@ -137,9 +137,9 @@ def _communication(timings: Sequence[Timing]) -> Iterator[Advice]:
         )
 
 
-def advise(timings: Sequence[Timing]) -> list[Advice]:
+def advise(timings: Sequence[Timing], remedies: Remedies = OF_ANY_TRACE) -> list[Advice]:
     """On CPU, kernels and collectives are not the GPU's, so only the host's faults are named."""
     advice = [*_slow_rank(timings), *_idle(timings)]
     if timings[0].device.name.startswith("GPU"):
-        advice += [*_communication(timings), *_kernels(timings), *_graphs(timings)]
+        advice += [*_communication(timings), *_kernels(timings, remedies), *_graphs(timings)]
     return advice

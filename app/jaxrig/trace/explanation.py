@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from jaxrig.errors import UsageError, warn
 from jaxrig.report.advice import Advice
-from jaxrig.trace import advice, estimated, find, reader
+from jaxrig.trace import advice, estimated, find, reader, remedies
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
 
@@ -136,7 +136,8 @@ def explain(traces: Mapping[int, Path]) -> Explanation:
     timings = _timings(traces)
     devices, slowest = _device_totals(timings), advice.slowest(timings)
     program = main_program(slowest.device)
-    estimate, no_estimate = estimated.of_run(find.run_dir_of(next(iter(traces.values()))), program)
+    run_dir = find.run_dir_of(next(iter(traces.values())))
+    estimate, no_estimate = estimated.of_run(run_dir, program)
     drawn = [t for index, t in enumerate(timings) if index < _TIMELINE_DEVICES or t is slowest]
     return Explanation(
         format=FORMAT,
@@ -153,7 +154,7 @@ def explain(traces: Mapping[int, Path]) -> Explanation:
         slowest_device=slowest.device.name if len(timings) > 1 else None,
         estimate=estimate,
         no_estimate=no_estimate,
-        advice=advice.advise(timings),
+        advice=advice.advise(timings, remedies.of_run(run_dir)),
         timelines=[_timeline(timing) for timing in drawn],
     )
 
