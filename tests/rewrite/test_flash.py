@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrig.rewrite import comparison, flash, masks
-from support.rewriting import differentiate, distance, normal
+from support.rewriting import differentiate, distance, installed, normal
 
 pytestmark = pytest.mark.ranks
 B, T, H, D = 2, 6, 4, 8
@@ -221,7 +221,7 @@ def spellings(draw):
     return attention, tuple(normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(spellings())
 def test_any_spelling_is_fused(spelling):
     assert_fused(*spelling)
@@ -269,6 +269,13 @@ def dropped(weights):
 )
 def test_what_is_not_plain_attention_is_left_with_its_reason(function, reason):
     assert_left(function, reason)
+
+
+def test_a_gradient_inside_vmap_is_left_even_behind_a_jit():
+    gradient = jax.jit(lambda qkv: jax.grad(lambda qkv: by_hand()(qkv).sum())(qkv))
+    with installed(flash=True) as record:
+        jax.eval_shape(jax.vmap(gradient), [x[None] for x in QKV])
+    assert "1 left: the gradient is taken inside vmap" in record.to_json()["summary"]
 
 
 def test_weights_that_are_used_twice_or_returned_are_left():

@@ -44,8 +44,9 @@ def _unchanging_arguments(equation: Equation) -> int:
 
 
 class Editor:
-    def __init__(self, settings: Settings, eager: bool) -> None:
-        self.settings, self.eager = settings, eager
+    def __init__(self, settings: Settings, eager: bool, batched: bool) -> None:
+        """`eager`: the gradient is taken outside any jit. `batched`: inside a vmap."""
+        self.settings, self.eager, self.batched = settings, eager, batched
         self.entries: list[Entry] = []
         self.used_patterns: set[str] = set()
         self._known = Known()
@@ -74,6 +75,8 @@ class Editor:
             try:
                 if exclusion := self._exclusion(body, candidate.first, candidate.second):
                     raise Mismatch(exclusion)
+                if self.batched:  # JAX batches cuDNN's call only in some layouts, and says so late
+                    raise Mismatch("the gradient is taken inside vmap")
                 equations, form = flash.fuse(body, self._known, candidate, self.settings)
             except Mismatch as mismatch:
                 fields["reason"] = mismatch.reason
@@ -111,7 +114,7 @@ class Editor:
         return self._edit(jaxpr, Body(jaxpr, learned, outer=outer, enclosing=enclosing))
 
     def _remembered(self, jaxpr: Jaxpr, learned: list[bool], enclosing: Sequence[Any]) -> Jaxpr:
-        known, key = _edited_before.setdefault(jaxpr, {}), (self.settings, *learned)
+        known, key = _edited_before.setdefault(jaxpr, {}), (self.settings, self.batched, *learned)
         if key not in known:
             start = len(self.entries)
             edited = self._edit(jaxpr, Body(jaxpr, learned, enclosing=enclosing))

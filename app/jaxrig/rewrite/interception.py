@@ -8,13 +8,14 @@ function runs.
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax._src.core import unsafe_am_i_under_a_jit
+from jax._src.core import unsafe_am_i_under_a_jit, unsafe_am_i_under_a_vmap
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrig.rewrite import aside, places, sharded_cudnn
@@ -45,9 +46,8 @@ def _differentiating() -> Iterator[None]:
 
 
 def _innermost(function: Any) -> Any:
-    while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
-        function = inner
-    return function
+    function = inspect.unwrap(function)
+    return _innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def _name(function: Function) -> str:
@@ -125,7 +125,7 @@ class Rewriter:
         """With all the rewrites, then without flash if that may be at fault, then with none."""
         settings, failures = self.settings, []
         while settings.edits_loss:
-            editor = Editor(settings, eager)
+            editor = Editor(settings, eager, batched=unsafe_am_i_under_a_vmap())
             try:
                 result = derive(_edited(function, chosen, editor))
             except Exception as error:

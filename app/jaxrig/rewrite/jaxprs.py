@@ -101,7 +101,8 @@ def in_place_of(old: Equation, jaxpr: Jaxpr, arguments: Sequence[Atom]) -> list[
     """The jaxpr's equations, with its one result under the name of `old`'s."""
     equations, (result,) = inlined(jaxpr, arguments, old)
     (wanted,) = old.outvars
-    if result.aval.update(weak_type=False) != wanted.aval.update(weak_type=False):
+    # As text, a type has its explicit sharding, and not the mesh whose axes XLA is left to choose.
+    if str(result.aval.update(weak_type=False)) != str(wanted.aval.update(weak_type=False)):
         raise TypeError(f"the replacement gives {result.aval}, and not {wanted.aval}")
     maker = next(each for each in equations if any(var is result for var in each.outvars))
     maker.outvars[maker.outvars.index(result)] = wanted
