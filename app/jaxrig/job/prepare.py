@@ -12,7 +12,7 @@ from jaxrig.errors import UsageError
 from jaxrig.flags.check import Setting
 from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
-from jaxrig.job import cautions
+from jaxrig.job import cautions, rewrites
 from jaxrig.job.settle import settle
 from jaxrig.job.site import Site
 from jaxrig.workload.describe import describe
@@ -106,6 +106,8 @@ def prepare(
 ) -> Job:
     """A job that is `timed` keeps the flags that it would have without a profile."""
     config = site.compose(overrides)
+    if script:
+        config = rewrites.with_launch_mode(config, overrides, len(site.members))
     launch = config.launch
     if site.gpus_absent and launch.processes is None:
         launch = replace(launch, processes=config.target.per_host)

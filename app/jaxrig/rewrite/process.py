@@ -21,6 +21,12 @@ class Rewrites:
 
             self._rewriter = interception.Rewriter(settings, self.record)
             self._rewriter.install()
+        self._splitter = None
+        if settings.data_parallel:
+            from jaxrig.rewrite import data_parallel
+
+            self._splitter = data_parallel.Splitter(self.record)
+            self._splitter.install()
 
     def finish(self) -> dict[str, Any]:
         """The whole record, which says so too if nothing came to be rewritten."""
@@ -28,4 +34,6 @@ class Rewrites:
             reason = self.settings.obstacle or _NO_GRADIENT
             entry = Entry(rewrite=self.settings.first, operation="function", reason=reason)
             self.record.add("", [entry])
+        if self._splitter:
+            self._splitter.finish()
         return self.record.to_json()

@@ -83,6 +83,14 @@ class Record:
             self._functions.append(listing)
             self._on_change(summary(entries), self.to_json())
 
+    def withdraw(self, function: str, detail: str) -> None:
+        """Of a change that was listed ahead of its compile, and failed there."""
+        self._functions = [
+            (name, entries)
+            for name, entries in self._functions
+            if name != function or all(entry.detail != detail for entry in entries)
+        ]
+
     def to_json(self) -> dict[str, Any]:
         changed, left = [], []
         for function, entries in self._functions:

@@ -1,0 +1,149 @@
+"""Run the step of a script that was written for one device on all of this process's devices.
+
+The step's jaxpr is not edited. It is compiled with its batch split and all else replicated, and
+XLA adds the collectives that keep its meaning: a mean over the batch, batch norm and random numbers
+are those of one device. `batch` guesses what to split, and `replicas` hides the other devices from
+the script. So any call may also run on the first device as it is written, and does where in doubt.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from jaxrig.rewrite import batch, dispatch, jaxprs
+from jaxrig.rewrite.editing import one_line
+from jaxrig.rewrite.record import Entry, Record
+from jaxrig.rewrite.replicas import Replicas
+
+_SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
+_PLACES_ITSELF = "the script shards or places its arrays itself"
+_AHEAD_OF_TIME = "it is compiled ahead of time, by .lower()"
+_NO_STEP = "no batch was split: no jitted function with a backward pass was called"
+
+
+@dataclass
+class _Split:
+    """It must not hold the jaxpr, by which it is kept."""
+
+    axes: dict[int, int]  # of the batch's arrays, by their index among the arguments
+    shardings: dict[str, tuple[Any, ...]]  # of the arguments and of the results
+    detail: str
+    has_run: bool = False
+
+
+class Splitter:
+    def __init__(self, record: Record, devices: Sequence[Any] = ()) -> None:
+        """Without `devices`, it takes all of the process's when the first step comes."""
+        self._record, self._devices = record, devices
+        self._has_seen_one = False
+        self._splits: weakref.WeakKeyDictionary[Any, _Split | None] = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def _replicas(self) -> Replicas:
+        return Replicas(self._devices or jax.local_devices())
+
+    def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
+        self._has_seen_one = True
+        entry = Entry(rewrite="data_parallel", operation="function", detail=detail, reason=reason)
+        self._record.add(name, [entry])
+
+    def _leave(self, name: str, why: str) -> None:
+        self._note(name, reason=f"{name} is not split: {why}")
+
+    def _obstacle(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> str | None:
+        jaxpr = parameters["jaxpr"]
+        if self._replicas.count == 1:
+            return "there is only one device"
+        if any(isinstance(each, jax.Ref) for each in (*arguments, *jaxpr.consts)):
+            return "it takes a jax.Ref, which cannot be moved"
+        primitives = {each.primitive.name for each in dispatch.equations(jaxpr)}
+        if dispatch.states_shardings(parameters) or primitives.intersection(_SHARDING_PRIMITIVES):
+            return _PLACES_ITSELF
+        if not all(map(self._replicas.can_take, arguments)):
+            return _PLACES_ITSELF
+        return None
+
+    def _choose(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> _Split | None:
+        jaxpr, name, replicas = parameters["jaxpr"], parameters["name"], self._replicas
+        if obstacle := self._obstacle(arguments, parameters):
+            self._leave(name, obstacle)
+            return None
+        axes = batch.axes(jaxpr, arguments)
+        if not axes:
+            self._leave(name, "none of its arguments looks like a batch")
+            return None
+        first = min(axes)
+        examples = jaxpr.in_avals[first].shape[axes[first]]
+        if examples % replicas.count:
+            self._leave(name, f"a batch of {examples} does not divide by {replicas.count} devices")
+            return None
+        given = [replicas.everywhere] * len(arguments)
+        for index, axis in axes.items():
+            given[index] = replicas.split_along(axis)
+        returned = (replicas.everywhere,) * len(jaxpr.out_avals)
+        names = jaxprs.opened(jaxpr).debug_info.safe_arg_names(len(arguments))
+        listed = ", ".join(names[index] or f"argument {index}" for index in axes)
+        detail = f"{name}'s batch of {examples} ({listed}) is split over {replicas.count} devices"
+        return _Split(axes, {"in_shardings": tuple(given), "out_shardings": returned}, detail)
+
+    def _run(
+        self, split: _Split, arguments: Sequence[Any], parameters: dispatch.Parameters
+    ) -> list[Any]:
+        replicas, placed = self._replicas, list(arguments)
+        for index, argument in enumerate(arguments):
+            if index in split.axes:
+                placed[index] = jax.device_put(argument, split.shardings["in_shardings"][index])
+            else:
+                placed[index] = replicas.replicated(argument)
+        committed = any(getattr(each, "committed", False) for each in arguments)
+        results = dispatch.run(placed, parameters | split.shardings)
+        pairs = zip(results, parameters["jaxpr"].out_avals, strict=True)
+        return [replicas.for_script(result, aval, committed) for result, aval in pairs]
+
+    def _take(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> list[Any] | None:
+        jaxpr, name = parameters["jaxpr"], parameters["name"]
+        if jaxpr not in self._splits:
+            is_step = dispatch.is_step(jaxpr)
+            self._splits[jaxpr] = self._choose(arguments, parameters) if is_step else None
+        split = self._splits[jaxpr]
+        if split is None or dispatch.states_shardings(parameters):  # as the call of `_run` does
+            return None
+        if not all(map(self._replicas.can_take, arguments)):
+            self._leave(name, _PLACES_ITSELF)
+            return None
+        if split.has_run:
+            return self._run(split, arguments, parameters)
+        self._note(name, split.detail)  # ahead of the compile, where a plan ends
+        try:
+            results = self._run(split, arguments, parameters)
+        except Exception as error:  # a fault of the script's own is raised again by JAX
+            if any(isinstance(each, jax.Array) and each.is_deleted() for each in arguments):
+                raise  # they were donated, so there is no second try
+            self._splits[jaxpr] = None
+            self._record.withdraw(name, split.detail)
+            self._leave(name, f"on {self._replicas.count} devices it raised {one_line(error)}")
+            return None
+        split.has_run = True
+        return results
+
+    def _on_first_lowering(self, name: str, devices: int) -> None:
+        if not self._has_seen_one:  # a call would have come through `_take` first
+            self._leave(name, _AHEAD_OF_TIME if devices == 1 else _PLACES_ITSELF)
+
+    def install(self) -> dispatch.Undo:
+        stop_taking = dispatch.intercept(self._take)
+        stop_watching = dispatch.watch_first_step(self._on_first_lowering)
+
+        def undo() -> None:
+            stop_taking()
+            stop_watching()
+
+        return undo
+
+    def finish(self) -> None:
+        if not self._has_seen_one:
+            self._note("", reason=_NO_STEP)

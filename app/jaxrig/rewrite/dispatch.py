@@ -1,0 +1,102 @@
+"""The private names of JAX by which a script's step is seen, and run on other devices.
+
+Every jitted call that JAX's C++ cache cannot serve comes through one Python function, with its
+jaxpr and its arguments as a flat list. That holds for `nnx.jit`, `eqx.filter_jit` and Keras, and
+whatever is static. A call that is not taken there is cached as ever, and costs nothing afterwards.
+A wrapper of `jax.jit` would have to look at every call of every function.
+`test_jax_still_lets_a_step_be_seen_and_split` fails if any of this moves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import array, pjit, sharding_impls, source_info_util
+from jax._src.interpreters import pxla
+
+from jaxrig.rewrite import aside, jaxprs
+
+Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
+Undo = Callable[[], None]
+_BACKWARD = "transpose("  # in the name stack of a gradient's equations
+
+
+def equations(jaxpr: jaxprs.Jaxpr) -> list[jaxprs.Equation]:
+    found = list(jaxpr.eqns)
+    for equation in jaxpr.eqns:
+        found += jaxprs.everything_in(equation)
+    return found
+
+
+def is_step(jaxpr: jaxprs.Jaxpr) -> bool:
+    """Whether it holds a backward pass, and is neither a piece of an eager one nor a rewrite's."""
+    if aside.is_here() or _BACKWARD in str(source_info_util.current_name_stack()):
+        return False
+    return any(_BACKWARD in str(each.source_info.name_stack) for each in equations(jaxpr))
+
+
+def watch_first_step(tell: Callable[[str, int], None]) -> Undo:
+    """`tell` gets its name and the number of its devices, when it is lowered."""
+    lower, told = pxla.lower_sharding_computation, False
+
+    def watching(jaxpr: Any, api: str, name: str, *more: Any, **named: Any) -> Any:
+        nonlocal told
+        lowering = lower(jaxpr, api, name, *more, **named)
+        if not told and is_step(jaxpr):
+            told = True
+            tell(name, lowering.compile_args["num_devices"])
+        return lowering
+
+    pxla.lower_sharding_computation = watching
+    return lambda: setattr(pxla, "lower_sharding_computation", lower)
+
+
+def intercept(take: Callable[[Sequence[Any], Parameters], list[Any] | None]) -> Undo:
+    """`take` returns a call's results, or None to leave it to JAX."""
+    call = pjit._pjit_call_impl_python
+
+    def intercepting(*arguments: Any, **parameters: Any) -> Any:
+        results = take(arguments, parameters)
+        if results is None:
+            return call(*arguments, **parameters)
+        return results, None, None, []  # with no executable to cache, the next call comes here too
+
+    pjit._pjit_call_impl_python = intercepting
+    return lambda: setattr(pjit, "_pjit_call_impl_python", call)
+
+
+def run(arguments: Sequence[Any], parameters: Parameters) -> list[Any]:
+    """Its first call with these parameters comes through `intercept` again."""
+    return pjit.jit_p.impl(*arguments, **parameters)
+
+
+def states_shardings(parameters: Parameters) -> bool:
+    """Whether the call has shardings or a mesh of its own."""
+    stated = {*parameters["in_shardings"], *parameters["out_shardings"]}
+    if not all(isinstance(each, sharding_impls.UnspecifiedValue) for each in stated):
+        return True
+    return not parameters["ctx_mesh"].empty
+
+
+def first_replica(replicated: Any, aval: Any, sharding: Any, committed: bool) -> Any:
+    """An array of its own on the same buffer. No public function makes one that is uncommitted."""
+    shards = [replicated.addressable_data(0)]
+    return array.ArrayImpl(aval, sharding, shards, committed=committed, _skip_checks=True)
+
+
+def joined(like: Any, shards: Sequence[Any]) -> Any:
+    """`jax.make_array_from_single_device_arrays`, but a weak type stays weak."""
+    return array.ArrayImpl(like.aval, like.sharding, list(shards), committed=True)
+
+
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, array.ArrayImpl)
+
+
+def key_bits(key: Any) -> Any:
+    """`jax.random.key_data`, without the cost of an operation."""
+    return key._base_array
+
+
+def key_like(key: Any, bits: Any) -> Any:
+    return type(key)(key._impl, bits)
