@@ -114,6 +114,11 @@ def _run(spec: RankSpec) -> None:
             from jaxrig.rewrite.process import Rewrites
 
             at_end.append(Rewrites(spec.rewrite, _report_rewrites).finish)
+        splits = spec.rewrite and spec.rewrite.data_parallel
+        if not spec.task and spec.rank == 0 and spec.devices > 1 and not splits:
+            from jaxrig.rank import one_device
+
+            one_device.warn_at_first_step(spec)
         if spec.profile:
             from jaxrig.rank import profiler
 
