@@ -74,6 +74,16 @@ def test_jaxs_own_attention_with_grouped_heads(options, detail):
     assert_fused(lambda x: jax.nn.dot_product_attention(*x, **options), grouped, detail=detail)
 
 
+def test_attention_whose_batch_has_an_explicit_sharding():
+    def loss(qkv, tokens):
+        padded = jax.nn.dot_product_attention(*qkv, mask=tokens[:, None, None, :])
+        both = padded + jax.nn.dot_product_attention(*qkv, is_causal=True)
+        return jnp.square(both).sum(keepdims=True)
+
+    with jax.set_mesh(jax.make_mesh((B,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        assert_fused(loss, *jax.device_put((QKV, LEFT_PADDED), jax.P("data")), count=2)
+
+
 def test_jaxs_own_attention_with_lengths_and_in_bf16():
     def attention(qkv, lengths):
         narrow = (x.astype(jnp.bfloat16) for x in qkv)

@@ -65,6 +65,16 @@ def _check_support(attention: Attention, form: Form, capability: tuple[int, int]
         raise Mismatch("a learned bias that differs between the examples")
 
 
+def _with_shardings_left_to_xla(function: Any, of_result: jax.NamedSharding) -> Any:
+    """cuDNN's call drops an explicit sharding from its type, and JAX refuses to slice a mask along
+    an axis that has one. So only the result keeps the script's."""
+    if not of_result.mesh.explicit_axes:
+        return function
+    return jax.sharding.auto_axes(
+        function, axes=of_result.mesh.explicit_axes, out_sharding=of_result
+    )
+
+
 def fuse(
     body: Body, known: Known, candidate: Candidate, settings: Settings
 ) -> tuple[list[Equation], Form]:
@@ -83,5 +93,6 @@ def fuse(
         result = fused.replacement(attention, form, kernel, *inputs)
         return result.astype(second.outvars[0].aval.dtype)
 
-    jaxpr = jaxprs.traced(replacement, attention.inputs, second, body.enclosing)
+    function = _with_shardings_left_to_xla(replacement, second.outvars[0].aval.sharding)
+    jaxpr = jaxprs.traced(function, attention.inputs, second, body.enclosing)
     return jaxprs.in_place_of(second, jaxpr, attention.inputs), form
