@@ -177,6 +177,7 @@ def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[st
         ceilings=target.ceilings,
         rank=_rank(target) if target.script else None,
         rewrite=rewrites.settings(config, target.sizing, capability),
+        built_in=target.sizing.kind == "builtin",
     )
     environ = target.environment.applied_to(target.environ)
     version = jaxlib_version()
