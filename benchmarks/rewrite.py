@@ -1,0 +1,113 @@
+"""What `rewrite=fast` gains on three ordinary programs, and what it costs.
+
+speed   estimated on one H100: as written, rewritten, and written by hand in bf16 with cuDNN
+losses  measured on CPU: the loss after 200 steps, as written and rewritten
+start   measured on CPU: the time from launch to the first step
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxrig.report import terminal, units
+
+OWN = Path(__file__).resolve().parent / "programs"
+NAMES = ("plain_gpt", "linen_gpt", "nnx_resnet")
+JAXRIG = [sys.executable, "-m", "jaxrig"]
+# The small sizes are under the default limit, and would not be rewritten.
+ON_CPU = ["gpu=cpu", "launch.processes=1", "launch.compile_cache=false", "rewrite.min_flops=0"]
+STEPS, LAST_STEPS = 200, 20
+
+
+def jaxrig(*words: Any, script: list[Any]) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*JAXRIG, *words, f"run_dir={folder}", "--", *script]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def planned(rewrite: str, script: list[Any]) -> list[dict[str, Any]]:
+    words = ("plan", "--json", "target.gpu=h100", "target.count=1", f"rewrite={rewrite}")
+    return json.loads(jaxrig(*words, script=script))["arms"]
+
+
+def speed(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["program", "as written", "rewrite=fast", "gain", "by hand", "of its speed"]
+    for name in arguments.names:
+        written, fast = planned("none,fast", [arguments.programs / f"{name}.py"])
+        (by_hand,) = planned("none", [OWN / f"{name}.py", "--by-hand"])
+        cells = [
+            f"{units.seconds(arm['step_seconds'])}, {units.size(arm['peak_bytes'])}"
+            for arm in (written, fast, by_hand)
+        ]
+        gain, share = (arm["step_seconds"] / fast["step_seconds"] for arm in (written, by_hand))
+        yield [name, cells[0], cells[1], f"{gain:.2f}", cells[2], f"{share:.2f}"]
+
+
+def trained(name: str, rewrite: str, steps: int) -> list[float]:
+    script = [OWN / f"{name}.py", "--small", f"--steps={steps}"]
+    printed = jaxrig("run", *ON_CPU, f"rewrite={rewrite}", script=script)
+    return [float(loss) for loss in re.findall(r"loss=(\S+)", printed)]
+
+
+def losses(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["program", "first", "last", "rewrite=fast", "apart", f"apart, mean of {LAST_STEPS}"]
+    for name in arguments.names:
+        written, fast = (trained(name, rewrite, STEPS) for rewrite in ("none", "fast"))
+        ends = [sum(each[-LAST_STEPS:]) for each in (written, fast)]
+        apart = (f"{fast[-1] / written[-1] - 1:+.2%}", f"{ends[1] / ends[0] - 1:+.2%}")
+        yield [name, *(f"{loss:.4f}" for loss in (written[0], written[-1], fast[-1])), *apart]
+
+
+def _times(launch: Callable[[str], Any], rounds: int) -> list[str]:
+    seconds: dict[str, list[float]] = {"none": [], "fast": []}
+    for _ in range(rounds):
+        for rewrite, own in seconds.items():
+            began = time.perf_counter()
+            launch(rewrite)
+            own.append(time.perf_counter() - began)
+    written, fast = map(statistics.median, seconds.values())
+    return [units.seconds(written), units.seconds(fast), f"{fast / written:.2f}"]
+
+
+def start(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["program", "to", "as written", "rewrite=fast", "ratio"]
+    for name in arguments.names:
+        small = partial(trained, name, steps=1)
+        yield [name, "a small step on CPU", *_times(small, arguments.rounds)]
+        full_size = partial(planned, script=[arguments.programs / f"{name}.py"])
+        yield [name, "the full step, compiled for an H100", *_times(full_size, 1)]
+
+
+PARTS = {
+    "speed": (speed, "Times are estimated for one H100, and peaks are read from the compiler."),
+    "losses": (losses, "Measured on CPU."),
+    "start": (start, "Measured on CPU, for the whole command."),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--part", choices=PARTS, default="speed")
+    parser.add_argument("--names", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--programs", type=Path, default=OWN, help="another folder, to plan")
+    parser.add_argument("--rounds", type=int, default=3, help="of the small step, for start")
+    arguments = parser.parse_args()
+    part, notice = PARTS[arguments.part]
+    header, *rows = part(arguments)
+    terminal.table(header, rows)
+    print(notice)
+
+
+if __name__ == "__main__":
+    main()
