@@ -113,6 +113,8 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
         gpu_name=gpu.name,
         memory_bytes=gpu.memory_bytes,
     )
+    if script:
+        config = rewrites.with_launch_mode(config, arm.overrides, shape.hosts)
     environ = arm.environ(environ)
     workload = describe(config, arm.overrides, script=bool(script))
     config, environment = settle(config, shape, workload, environ)
