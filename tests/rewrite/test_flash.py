@@ -17,7 +17,7 @@ from support.rewriting import differentiate, distance, installed, normal
 
 pytestmark = pytest.mark.ranks
 B, T, H, D = 2, 6, 4, 8
-BF16 = 2e-2  # the inputs of the kernel are rounded
+ROUNDED, BF16 = 1e-4, 2e-2  # the kernel's inputs are rounded, so an error lies between these
 QKV = tuple(normal(B, T, H, D, seed=seed) for seed in range(3))
 TOKENS = np.array([[True] * 4 + [False] * 2, [False] * 6])  # the second example is all padding
 LEFT_PADDED = np.array([[False] * 2 + [True] * 4, [True] * 6])
@@ -45,7 +45,7 @@ def outcomes(function, params=QKV, *data):
 def assert_fused(function, params=QKV, *data, detail=None, count=1):
     found, expected = outcomes(function, params, *data)
     assert (found.reasons, found.count("changed", "attention")) == ([], count)
-    assert 0 < distance(found, expected) < BF16
+    assert ROUNDED < distance(found, expected) < BF16
     if detail:
         assert {row["detail"] for row in found.record["changed"]} == {detail}
 
