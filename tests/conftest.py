@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from jaxrig.hardware import nvml
-from support import H100, NO_GPU, QUICK_COMPILES, Cli, stand_in
+from support import NO_GPU, QUICK_COMPILES, SMALL_H100, Cli, stand_in
 
 if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need none
     from hypothesis import settings
@@ -89,11 +89,15 @@ def host(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gpus(tmp_path_factory):
-    """`gpus(2)` is the environment in which JAX itself starts on two H100s that compute nothing."""
+    """`gpus(2)` is the environment in which JAX itself starts on two H100s that compute nothing.
+
+    They have little memory. XLA's allocator fills a table on the host, of 8 bytes for each 256 of
+    its pool, and for 80 GiB that takes 2 GB and five seconds in each rank.
+    """
     folder = tmp_path_factory.mktemp("driver")
     stand_in.build_driver(folder)
 
-    def environ(count, kind=H100, **more):
+    def environ(count, kind=SMALL_H100, **more):
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
         found = stand_in.environ(folder, *[kind] * count, **{"nvlink": count} | more)
         return found | {"PYTHONPATH": path}

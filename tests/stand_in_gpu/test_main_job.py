@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support import stand_in
+from support import H100, stand_in
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.slow]
 STEPS = 200
@@ -36,7 +36,7 @@ def live_traffic(calls):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_main_job_runs_twice_and_as_planned(cli, gpus, count):
-    environ = gpus(count, log=cli.folder) | {"JAXRIG_CACHE_DIR": str(cli.folder / "cache")}
+    environ = gpus(count, H100, log=cli.folder) | {"JAXRIG_CACHE_DIR": str(cli.folder / "cache")}
     kept = []
     for run_dir in ("cold", "warm"):
         result = cli(f"run_dir={run_dir}", **environ).ok()
@@ -63,7 +63,7 @@ def test_the_main_job_runs_twice_and_as_planned(cli, gpus, count):
 
 def test_the_peak_of_a_scanned_fp8_step_is_as_planned(cli, gpus):
     words = ("precision=fp8", "model.unroll=1", "train.accumulate=2")
-    cli(*words, "launch.mode=per_node", "train.steps=4", "run_dir=out", **gpus(2)).ok()
+    cli(*words, "launch.mode=per_node", "train.steps=4", "run_dir=out", **gpus(2, H100)).ok()
     plan = planned(cli, 2, *words)
     assert plan["matmul_flops_by_precision"]["fp8"] > 0
     assert plan["peak_bytes"] == pytest.approx(cli.read("out/summary.json")["peak_bytes"], rel=0.01)

@@ -21,6 +21,7 @@ from jaxrig.llama.sizing import LlamaSizing
 ROOT = Path(__file__).parents[2]
 NO_GPU = "there is no NVIDIA GPU"
 H100 = "NVIDIA H100 80GB HBM3:9.0:80"
+SMALL_H100 = "NVIDIA H100 80GB HBM3:9.0:8"
 # The smallest model that has every part, and that every layout under test divides.
 SMALL = ["model.width=32", "model.layers=2", "model.heads=4", "model.kv_heads=2"]
 SMALL += ["model.mlp_width=64", "train.seq_len=16"]
