@@ -10,6 +10,9 @@ from typing import Any
 
 from jaxrig.errors import UsageError
 
+STEP_TEXT = "step.hlo"  # the compiled step, beside a profile or a kept program
+PROGRAMS_VARIABLE = "JAXRIG_PROGRAMS"  # the folder in which an arm's ranks keep their programs
+
 
 def conf_dir() -> Path:
     """The packaged YAML files: inside an installed wheel, or beside app/ in a checkout."""
@@ -22,6 +25,10 @@ def conf_dir() -> Path:
 def cache_dir() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("JAXRIG_CACHE_DIR") or Path(home, "jaxrig")).absolute()
+
+
+def presets_dir() -> Path:
+    return Path(os.environ.get("JAXRIG_PRESETS") or "presets").absolute()
 
 
 def refuse_url(path: str, key: str) -> None:

@@ -10,9 +10,8 @@ from jaxrig.errors import warn
 from jaxrig.flags.check import Setting
 from jaxrig.job.prepare import CACHE_SWITCH, CACHE_VARIABLE, Job, prepare
 from jaxrig.job.site import Site
+from jaxrig.paths import PROGRAMS_VARIABLE
 from jaxrig.plan import planner
-
-PROGRAMS_VARIABLE = "JAXRIG_PROGRAMS"  # where a workload's ranks keep their compiled programs
 
 
 @dataclass(frozen=True)

@@ -145,8 +145,8 @@ def _run(entrant: Entrant, folder: Path, programs: Path | None) -> Trial:
     if site.leads and (rewrites := outcome.reports.get(0, {}).get("rewrites")):
         paths.write_json(folder / record.FILE, rewrites["record"])
     program = None
-    if site.leads and programs and not cached and (programs / "step.hlo").exists():
-        program = hlo.fingerprint((programs / "step.hlo").read_text())
+    if site.leads and programs and not cached and (programs / paths.STEP_TEXT).exists():
+        program = hlo.fingerprint((programs / paths.STEP_TEXT).read_text())
     imported = outcome.reports.get(0, {}).get("done", {}).get("modules", [])
     return replace(
         trial,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxrig import paths
 from jaxrig.config import groups, secrets, user_yaml
 from jaxrig.config.overrides import Filed, Override, Overrides, escaped, merged, spelt
 from jaxrig.config.preset_source import check_includes
@@ -29,7 +30,7 @@ class Experiment:
 
 def find(name: str, folder: str | None = None) -> Path:
     """Hydra's `--config-name` leaves `.yaml` out. A run folder stands for its config.yaml."""
-    roots = [Path(), Path("conf"), groups.presets_dir()]
+    roots = [Path(), Path("conf"), paths.presets_dir()]
     if folder is not None:
         roots = [Path(folder).expanduser()]
     for root in roots:

@@ -1,6 +1,5 @@
 """Where the options of each Hydra group are found: in the package, then in the user's presets."""
 
-import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,17 +19,13 @@ def packaged_dir() -> Path:
     return paths.conf_dir()
 
 
-def presets_dir() -> Path:
-    return Path(os.environ.get("JAXRIG_PRESETS") or "presets").absolute()
-
-
 def search_also(folder: Path | None) -> None:
     """Options are found in this folder too: that of --config-path, or of the experiment file."""
     _config_path[:] = [] if folder is None else [folder.absolute()]
 
 
 def user_dirs() -> list[Path]:
-    folders = {folder.resolve(): folder for folder in (*_config_path, presets_dir())}
+    folders = {folder.resolve(): folder for folder in (*_config_path, paths.presets_dir())}
     folders.pop(packaged_dir().resolve(), None)
     return [folder for folder in folders.values() if folder.is_dir()]
 

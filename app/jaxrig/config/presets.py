@@ -44,7 +44,7 @@ def path_for(name: str) -> Path:
     """Checked before the search, so that a winner is never lost for want of a place."""
     if name in groups.options("xla", groups.packaged_dir()):
         raise UsageError(f"xla={name} is a built-in option", remedy="choose another tune.name")
-    return paths.writable_dir(groups.presets_dir() / "xla", "JAXRIG_PRESETS") / f"{name}.yaml"
+    return paths.writable_dir(paths.presets_dir() / "xla", "JAXRIG_PRESETS") / f"{name}.yaml"
 
 
 def overrides_section(overrides: Iterable[Override]) -> dict[str, str | None]:

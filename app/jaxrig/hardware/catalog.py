@@ -1,6 +1,5 @@
 """The known models of GPU: those of conf/catalog.yaml, and the user's in presets/catalog.yaml."""
 
-import os
 import re
 from collections.abc import Iterator, MutableMapping
 from functools import cache
@@ -19,7 +18,7 @@ _ALIASES = {"a100_80gb": "a100", "a100_80": "a100", "a100_40": "a100_40gb", "v10
 
 
 def user_file() -> Path:
-    return Path(os.environ.get("JAXRIG_PRESETS") or "presets").absolute() / FILE_NAME
+    return paths.presets_dir() / FILE_NAME
 
 
 def _spelt(key: str) -> str:

@@ -48,7 +48,7 @@ class Buffers(TypedDict):
     bytes: int
 
 
-class Reading(TypedDict):
+class Reading(TypedDict, total=False):
     """Read from the program, with no estimate in it."""
 
     matmul_flops: int
@@ -70,7 +70,7 @@ class Estimate(TypedDict):
     timelines: list[Timeline]
 
 
-class Plan(TypedDict, total=False):
+class Plan(Reading, total=False):
     """One arm. With an `error`, the keys that need a compiled program are None or absent."""
 
     name: str
@@ -112,13 +112,6 @@ class Plan(TypedDict, total=False):
     memory_bytes: dict[str, int]
     not_in_peak: list[str]
     arguments: list[Buffers]
-    matmul_flops: int
-    matmul_flops_by_precision: dict[str, int]
-    matmuls: dict[str, int]
-    attention: str | None
-    collectives: list[Collective]
-    uncounted: list[str]
-    caveats: list[str]
     # Estimated.
     temporaries: list[Buffers]
     step_seconds: float | None

@@ -106,7 +106,7 @@ class Profiler:
         self._step, self._steps_left, self._is_final = function, STEPS, trains
         if self._rank == 0 and text:
             self._folder.mkdir(parents=True, exist_ok=True)
-            paths.write_text(self._folder / "step.hlo", text)
+            paths.write_text(self._folder / paths.STEP_TEXT, text)
 
     def stop(self) -> None:
         if self._steps_left:

@@ -12,6 +12,7 @@ from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.workload.describe import CustomSizing, workload_sizing
 
 NAMES = {
+    "groups": {"presets_dir": "jaxrig.paths:presets_dir"},
     "layout": {"resolve": f"{__name__}:resolve"},
     "presets": {"circumstances": f"{__name__}:circumstances", "misfits": f"{__name__}:misfits"},
     "sizing": {

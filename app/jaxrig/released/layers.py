@@ -1,11 +1,14 @@
-"""The layers as they were built with a `cpu` switch. Apart from `workload`, which needs no JAX."""
+"""The adapters that import JAX. They are apart from the tables, which the launcher may read."""
 
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.config.model import ModelConfig
 from jaxrig.llama import kernels, layers
+from jaxrig.workload.protocol import Workload, shardings
 
 
 class Block(layers.Block):
@@ -18,3 +21,14 @@ class Block(layers.Block):
 class Head(layers.Head):
     def __init__(self, model: ModelConfig, dtype: Any, rngs: nnx.Rngs, cpu: bool = False) -> None:
         super().__init__(model, dtype, rngs, kernels.for_attention("xla", cpu))
+
+
+def jit_step(workload: Workload, mesh: Mesh) -> Any:
+    """The workload's `step` alone, without its metrics."""
+    state = shardings(workload.state_shapes)
+    return jax.jit(
+        workload.step,
+        in_shardings=(state, shardings(workload.batch_shapes)),
+        out_shardings=(state, NamedSharding(mesh, PartitionSpec())),
+        donate_argnums=0,
+    )

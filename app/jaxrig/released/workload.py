@@ -20,6 +20,11 @@ NAMES = {
         "CHECKPOINT_FORMAT": "jaxrig.workload.checkpoint_folder:CHECKPOINT_FORMAT",
         "MANIFEST": "jaxrig.workload.checkpoint_folder:MANIFEST",
     },
+    "programs": {
+        "FOLDER_VARIABLE": "jaxrig.paths:PROGRAMS_VARIABLE",
+        "STEP_TEXT": "jaxrig.paths:STEP_TEXT",
+    },
+    "protocol": {"jit_step": "jaxrig.released.layers:jit_step"},
     "sharding": {"wide": "jaxrig.llama.sharding:split_axes"},
 }
 NORM_EPSILON = ModelConfig.norm_epsilon

@@ -7,4 +7,4 @@ from jaxrig.report import explain_text, page
 
 
 def render(result: Mapping[str, Any]) -> str:
-    return page._render("explain.html", {**result, "arms": [], "versions": {}}, text=explain_text)
+    return page.render("explain.html", {**result, "arms": [], "versions": {}}, text=explain_text)

@@ -7,7 +7,7 @@ import jinja2
 from jaxrig.report import units, views
 
 
-def _render(template: str, result: dict[str, Any], **more: Any) -> str:
+def render(template: str, result: dict[str, Any], **more: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxrig.report", ""),
         autoescape=True,
@@ -23,14 +23,14 @@ def _render(template: str, result: dict[str, Any], **more: Any) -> str:
 def plan(result: dict[str, Any]) -> str:
     timelines = [line for arm in result["arms"] for line in arm.get("timelines", [])]
     longest = max((span["end"] for line in timelines for span in line["spans"]), default=1.0)
-    return _render("plan.html", result, longest=longest)
+    return render("plan.html", result, longest=longest)
 
 
 def bench(result: dict[str, Any]) -> str:
     ends = [1.0, *(end for arm in result["arms"] for end in arm["interval"] or ())]
     margin = 0.08 * (max(ends) - min(ends)) or 0.05
     times = [seconds for arm in result["arms"] for seconds in arm["trial_seconds"]]
-    return _render(
+    return render(
         "bench.html",
         result,
         low=min(ends) - margin,

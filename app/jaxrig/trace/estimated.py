@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from jaxrig.hardware import catalog
 from jaxrig.job import files
+from jaxrig.paths import STEP_TEXT
 
 
 class Estimated(TypedDict):
@@ -18,14 +19,14 @@ class Estimated(TypedDict):
 def of_run(run_dir: Path | None, traced_program: str) -> tuple[Estimated | None, str | None]:
     """The estimate, or else why there is none."""
     setup = files.find(run_dir, "environment.json") if run_dir else None
-    if not run_dir or not setup or not (run_dir / "profile/step.hlo").is_file():
+    if not run_dir or not setup or not (run_dir / "profile" / STEP_TEXT).is_file():
         return None, "the run's program is not known"
     hardware = json.loads(setup.read_bytes())["hardware"]
     if hardware["platform"] != "gpu":
         return None, "the estimator is for GPUs"
     if not (gpu := catalog.identify(hardware["gpu"] or "")):
         return None, f"{hardware['gpu']} is not in the catalog"
-    text = (run_dir / "profile/step.hlo").read_text(errors="replace")
+    text = (run_dir / "profile" / STEP_TEXT).read_text(errors="replace")
     if not text.startswith(f"HloModule {traced_program.rpartition('(')[0]},"):
         return None, "most of the time went to another program than the step"
     from jaxrig.plan import estimate, hlo, operations

@@ -20,7 +20,7 @@ from jaxrig.rank.spec import RankSpec
 from jaxrig.workload import actions, protocol
 from jaxrig.workload.actions import Action
 from jaxrig.workload.compile_clock import CompileClock
-from jaxrig.workload.programs import STEP_TEXT, Programs
+from jaxrig.workload.programs import Programs
 
 _AHEAD = 2  # batches prepared, and steps dispatched, before they are needed
 _SETTLING_STEPS = 2  # before a profile
@@ -163,7 +163,7 @@ class Loop:
         spent, folder = self.warmup_seconds, Path(self.run_dir, "profile")
         if jax.process_index() == 0:  # so that `explain` can set the estimate beside the trace
             folder.mkdir(exist_ok=True)
-            paths.write_text(folder / STEP_TEXT, self._compiled.as_text())
+            paths.write_text(folder / paths.STEP_TEXT, self._compiled.as_text())
         with jax.profiler.trace(
             folder / f"rank-{jax.process_index()}", profiler_options=profiler.options()
         ):

@@ -16,13 +16,10 @@ from jax.experimental import multihost_utils, serialize_executable
 
 from jaxrig import paths
 
-FOLDER_VARIABLE = "JAXRIG_PROGRAMS"  # bench sets it, to a folder of one arm's own
-STEP_TEXT = "step.hlo"
-
 
 class Programs:
     def __init__(self) -> None:
-        named = os.environ.get(FOLDER_VARIABLE)
+        named = os.environ.get(paths.PROGRAMS_VARIABLE)
         self.folder = Path(named) if named else None
         self.reused = False
 
@@ -38,7 +35,7 @@ class Programs:
         program = compile_now()
         self.folder.mkdir(parents=True, exist_ok=True)
         if name == "step" and jax.process_index() == 0:
-            paths.write_text(self.folder / STEP_TEXT, program.as_text())
+            paths.write_text(self.folder / paths.STEP_TEXT, program.as_text())
         try:
             kept = pickle.dumps(serialize_executable.serialize(program))
         except (ValueError, TypeError, AttributeError, RuntimeError, pickle.PicklingError):

@@ -134,17 +134,6 @@ def step_program(workload: Workload, mesh: Mesh) -> Any:
     )
 
 
-def jit_step(workload: Workload, mesh: Mesh) -> Any:
-    """The workload's `step` alone, without its metrics."""
-    state = shardings(workload.state_shapes)
-    return jax.jit(
-        workload.step,
-        in_shardings=(state, shardings(workload.batch_shapes)),
-        out_shardings=(state, NamedSharding(mesh, PartitionSpec())),
-        donate_argnums=0,
-    )
-
-
 def init_program(workload: Workload) -> Any:
     """Each device makes only its own shard."""
     return jax.jit(workload.init, out_shardings=shardings(workload.state_shapes))
