@@ -49,3 +49,13 @@ def test_what_was_never_there_is_still_missing():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("jaxrig.launch.nothing")
     assert not hasattr(importlib.import_module("jaxrig.launch.slurm"), "nothing")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("launch.slurm", "detect"), ("launch.job", "settings"), ("launch.failure", "last_error")],
+)
+def test_a_star_import_has_the_names_that_moved(module, name):
+    names = {}
+    exec(f"from jaxrig.{module} import *", names)
+    assert callable(names[name])

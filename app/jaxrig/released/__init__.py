@@ -1,6 +1,6 @@
 """Names of earlier releases, forwarded to where they are today. Nothing in jaxrig uses them.
 
-Each module here stands for one package of the first release (`top` for the modules outside any
+Each module here stands for one package of an earlier release (`top` for the modules outside any
 package), and has up to two tables:
 
     MODULES = {"slurm": "jaxrig.cluster.slurm"}                     a module that has moved
@@ -32,6 +32,10 @@ def _missing_names(module: str, moved_to: str | None) -> Callable[[str], Any]:
     """The `__getattr__` of a module, which Python calls for a name that the module lacks."""
 
     def look_up(name: str) -> Any:
+        if name == "__all__":  # for `import *`
+            present = vars(importlib.import_module(moved_to or module))
+            names = [*present, *(_entry(module, "NAMES") or {})]
+            return [name for name in names if not name.startswith("_")]
         if not name.startswith("__"):
             if place := (_entry(module, "NAMES") or {}).get(name):
                 owner, _, attribute = place.partition(":")
