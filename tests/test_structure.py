@@ -5,8 +5,8 @@ import graphlib
 
 from support import ROOT
 
-ORDER = """errors paths versions report hardware config flags cluster rewrite rank data llama
-workload job launch plan trace bench commands cli __main__ released""".split()  # noqa: SIM905
+ORDER = """errors paths folders text versions report hardware config flags cluster rewrite rank data
+llama workload job launch plan trace bench commands cli __main__ released""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts): path

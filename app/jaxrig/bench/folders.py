@@ -1,7 +1,5 @@
 """The folder of a bench, and whether the trials in it still speak for today's command."""
 
-import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -14,6 +12,7 @@ from jaxrig import paths
 from jaxrig.bench.entrants import Entrant
 from jaxrig.config import secrets
 from jaxrig.errors import UsageError
+from jaxrig.folders import LOCK, read_record, refuse_foreign, take_lock
 from jaxrig.job import record
 from jaxrig.job.site import Site
 from jaxrig.launch.launcher import shared_run_dir
@@ -30,6 +29,7 @@ _PASSING_VARIABLES = (
     *("TERM", "COLORTERM", "TMUX", "STY", "WINDOW", "DISPLAY", "SSH_", "XDG_", "DBUS_", "GPG_"),
     *("VSCODE_", "MAKE", "MFLAGS", "SLURM", "SRUN_", "OMPI_", "PMI", "KUBERNETES_", "PYTEST_"),
 )
+_held: list[object] = []  # locks, until this process ends
 
 
 def stamp(name: str) -> str | None:
@@ -103,47 +103,26 @@ def _signature(entrants: Sequence[Entrant]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
-def _read(path: Path) -> dict:
-    with contextlib.suppress(OSError, ValueError):
-        stored = json.loads(path.read_text())
-        if isinstance(stored, dict):
-            return stored
-    return {}
-
-
 def _still_holds(folder: Path, signature: str) -> bool:
     """A script may import from anywhere, so each trial has also noted what it did import."""
-    if _read(folder / "setup.json").get("signature") != signature:
+    if read_record(folder / "setup.json").get("signature") != signature:
         return False
-    trials = map(_read, folder.glob("trials/*/trial.json"))
+    trials = map(read_record, folder.glob("trials/*/trial.json"))
     imported = {item for trial in trials for item in trial.get("modules", {}).items()}
     return all(stamp(name) == then for name, then in imported)
 
 
 def _lock(folder: Path) -> bool:
-    """Held until this process ends, however it ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return False
-    except OSError:  # a file system without locks
-        pass
-    return True
+    _held.append(take_lock(folder / LOCK))
+    return _held[-1] is not None
 
 
 def refuse_others(folder: Path, result: str, written: Iterable[str]) -> None:
     """Unless jaxrig's own `result` is there, files that match `written` are the user's."""
-    stored = _read(folder / result)
-    if "format" in stored and ("versions" in stored or "signature" in stored):
-        return
-    for pattern in (result, *written):
-        for path in folder.glob(pattern):
-            raise UsageError(
-                f"{path} would be overwritten, and is no part of an earlier result",
-                remedy="set run_dir to another folder",
-            )
+    if not read_record(folder / result, "format").keys() & {"versions", "signature"}:
+        refuse_foreign(
+            (path for each in (result, *written) for path in folder.glob(each)), "run_dir"
+        )
 
 
 def _unfinished(kind: str, signature: str) -> str | None:

@@ -15,17 +15,17 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
 from jaxrig.config.schema import Config
 from jaxrig.data import text, tokenizer
-from jaxrig.data.needs import only_one
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece
 from jaxrig.errors import UsageError, say, warn
+from jaxrig.folders import only_one, read_record
 from jaxrig.paths import cache_dir, writable_dir, write_json
 
 FORMAT = 1  # raise it when the same files would give other tokens
@@ -84,11 +84,10 @@ def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
 
 
 def _stored(path: Path) -> Entry | None:
-    try:
-        entry: Entry = json.loads(path.with_suffix(".json").read_text())
-        whole = path.stat().st_size == entry["tokens"] * np.dtype(entry["dtype"]).itemsize
-    except (OSError, ValueError):
+    entry: Any = read_record(path.with_suffix(".json"), "tokens", "dtype")
+    if not entry or not path.exists():
         return None
+    whole = path.stat().st_size == entry["tokens"] * np.dtype(entry["dtype"]).itemsize
     return entry if whole else None
 
 

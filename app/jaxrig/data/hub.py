@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from jaxrig.data.needs import library, only_one
+from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, closest, say, warn
+from jaxrig.folders import only_one
 from jaxrig.paths import cache_dir, writable_dir, write_json
 
 FORMAT = 1

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from jaxrig.errors import UsageError, warn
+from jaxrig.errors import warn
+from jaxrig.folders import refuse_foreign
 
 # The keys that every version of jaxrig has written to each file.
 _OUR_KEYS = {
@@ -68,8 +69,4 @@ def check(folder: Path, trains: bool) -> None:
     if trains:
         metrics = (folder / name for name in _OUR_KEYS if name.startswith("metrics"))
         foreign += [path for path in metrics if path.exists() and not _is_ours(path, path.name)]
-    if foreign:
-        raise UsageError(
-            f"{foreign[0]} was not written by jaxrig, and a run would change it",
-            remedy="move it, or set run_dir to a folder of the run's own",
-        )
+    refuse_foreign(foreign, "run_dir")

@@ -1,6 +1,12 @@
 """`jaxrig.workload`, which held the model and the data too."""
 
+import fcntl
+import os
+from pathlib import Path
+
 from jaxrig.config.model import ModelConfig
+from jaxrig.folders import LOCK
+from jaxrig.workload.checkpoint_folder import check_unlocked
 
 MODULES = {
     "ceilings": "jaxrig.bench.ceilings",
@@ -11,6 +17,7 @@ MODULES = {
     "sharding": "jaxrig.llama.sharding",
 }
 NAMES = {
+    "checkpoint_folder": {"lock": f"{__name__}:lock"},
     "model": {
         "Block": "jaxrig.released.layers:Block",
         "Head": "jaxrig.released.layers:Head",
@@ -28,3 +35,11 @@ NAMES = {
     "sharding": {"wide": "jaxrig.llama.sharding:split_axes"},
 }
 NORM_EPSILON = ModelConfig.norm_epsilon
+
+
+def lock(folder: Path) -> int:
+    """Its caller lets go by closing the descriptor."""
+    check_unlocked(folder)
+    descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor

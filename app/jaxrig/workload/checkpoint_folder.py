@@ -10,27 +10,23 @@ Users keep their own things here too, so nothing counts as a step by its name al
 """
 
 import contextlib
-import errno
-import fcntl
 import itertools
-import json
 import os
 import re
 import shutil
-import socket
-import time
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
-from jaxrig.errors import UsageError, warn
+from filelock import BaseFileLock
+
+from jaxrig import folders, paths
+from jaxrig.errors import UsageError
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "jaxrig.json"
 SOURCE = "jaxrig.source"
 STATE, DATA = "state", "data"  # the two items of a step
 
-_LOCK = ".jaxrig.lock"
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a killed job take a moment to go
 _OTHER_NAME = "-jaxrig"  # follows a step's number where the user has a folder of that name
 _STEP = re.compile(rf"([1-9][0-9]*)(?:{_OTHER_NAME})?")
@@ -86,59 +82,36 @@ def set_aside(step: Path) -> Path:
     return step.rename(next(name for name in names if not name.exists()))
 
 
-def _take_lock(folder: Path, kind: int) -> int:
-    """The kernel holds it for the open file, so it ends with its process, however that ends."""
-    descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            return descriptor
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                if kind == fcntl.LOCK_EX:
-                    warn(f"{folder} cannot be locked ({error.strerror}): give it to one job only")
-                return descriptor
-        if time.monotonic() > deadline:
-            owner = os.read(descriptor, 200).decode(errors="replace").strip()
-            os.close(descriptor)
-            raise UsageError(
-                f"another job is saving to {folder}",
-                its_rank_0=owner,
-                remedy="stop that job, or set checkpoint.dir to another folder",
-            )
-        time.sleep(0.1)
+def claim(folder: Path) -> BaseFileLock:
+    """The rank that writes keeps the lock. A launcher lets go of it at once."""
+    lock = folders.take_lock(folder / folders.LOCK, _LOCK_PATIENCE_SECONDS)
+    if lock is None:
+        raise UsageError(
+            f"another job is saving to {folder}",
+            remedy="stop that job, or set checkpoint.dir to another folder",
+        )
+    return lock
 
 
 def check_unlocked(folder: Path) -> None:
-    """For the launchers of a job, which may all ask at once."""
-    if (folder / _LOCK).exists():
-        os.close(_take_lock(folder, fcntl.LOCK_SH))
-
-
-def lock(folder: Path) -> int:
-    """For the rank that writes. Returns the descriptor that holds the lock."""
-    descriptor = _take_lock(folder, fcntl.LOCK_EX)
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-    return descriptor
+    if (folder / folders.LOCK).exists():
+        claim(folder).release()
 
 
 def read_identity(folder: Path) -> dict[str, Any]:
     """What the folder's checkpoints belong to."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        found, identity = manifest["format"], dict(manifest["identity"])
-    except (OSError, ValueError, KeyError, TypeError):
+    manifest = folders.read_record(folder / MANIFEST, "format", "identity")
+    if not manifest:
         raise UsageError(
             f"{folder} holds checkpoints without a readable {MANIFEST}", remedy=_ANOTHER_FOLDER
-        ) from None
+        )
+    found = manifest["format"]
     if found != CHECKPOINT_FORMAT:
         raise UsageError(
             f"{folder} has checkpoint format {found}, and this jaxrig reads {CHECKPOINT_FORMAT}",
             remedy="upgrade jaxrig",
         )
-    return identity
+    return manifest["identity"]
 
 
 def write_identity(folder: Path, identity: dict[str, Any]) -> None:

@@ -4,7 +4,6 @@ Orbax writes and reads each step. Which steps exist, and which are removed, is d
 `checkpoint_folder`: Orbax's own manager takes any folder with a numeric name for a step.
 """
 
-import os
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from filelock import BaseFileLock
 from jax.experimental import multihost_utils
 
 from jaxrig import paths
@@ -56,7 +56,7 @@ class Checkpoints:
         self.folder = Path(config.checkpoint.dir).expanduser().absolute()
         self.shapes = _by_name(workload.state_shapes)
         self._leads = jax.process_index() == 0
-        self._lock: int | None = None
+        self._lock: BaseFileLock | None = None
         if self._leads:
             self._claim_folder()
         multihost_utils.sync_global_devices("checkpoint folder claimed")
@@ -71,7 +71,7 @@ class Checkpoints:
 
     def _claim_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = checkpoint_folder.lock(self.folder)
+        self._lock = checkpoint_folder.claim(self.folder)
         identity = preflight.identity(self.config, protocol.sizing_of(self.workload))
         identity["state"] = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.shapes.items()}
         checkpoint_folder.check_manifest(self.folder, identity)
@@ -204,5 +204,4 @@ class Checkpoints:
         self._wait()
         self._writer.close()
         if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+            self._lock.release()

@@ -23,6 +23,7 @@ from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say, warn
+from jaxrig.folders import read_record, refuse_foreign
 from jaxrig.llama import architecture, tensors
 from jaxrig.llama.pretrained import INDEX, WEIGHTS
 from jaxrig.workload import checkpoint_folder
@@ -127,21 +128,17 @@ def _write_description(folder: Path, model: ModelConfig, dtype: str, out: Path) 
 
 def _earlier_export(out: Path) -> list[str]:
     """The files that a new export replaces. Any other model in the folder is the user's."""
-    if (out / RECORD).exists():
-        return [name for name in architecture.read_json(out / RECORD)["files"] if "/" not in name]
-    if theirs := [path.name for path in out.iterdir() if not path.name.startswith(".")]:
-        raise UsageError(
-            f"{out} holds files that jaxrig did not write, such as {min(theirs)}",
-            remedy="set export.dir to a new or empty folder",
-        )
-    return []
+    record = read_record(out / RECORD, "format", "files")
+    if not record:
+        refuse_foreign(out.glob("[!.]*"), "export.dir")
+    return [name for name in record.get("files", []) if "/" not in name]
 
 
 def _move_in(ready: Path, out: Path, earlier: list[str], step: int) -> None:
     files = sorted(path.name for path in ready.iterdir())
-    for name in files:
-        if name not in earlier and (out / name).exists():
-            raise UsageError(f"jaxrig did not write {out / name}", remedy="move it away")
+    refuse_foreign(
+        {out / name for name in files if name not in earlier} & {*out.iterdir()}, "export.dir"
+    )
     record = {"format": EXPORT_FORMAT, "step": step, "files": files}
     paths.write_json(out / RECORD, record | {"files": [*earlier, *files]})  # should we be killed
     for name in earlier:

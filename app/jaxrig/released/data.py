@@ -1,0 +1,3 @@
+"""`jaxrig.data`."""
+
+NAMES = {"needs": {"only_one": "jaxrig.folders:only_one"}}
