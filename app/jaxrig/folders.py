@@ -14,7 +14,7 @@ LOCK = ".jaxrig.lock"
 
 
 def read_record(path: Path, *keys: str) -> dict[str, Any]:
-    """A JSON file is jaxrig's if it has the keys that jaxrig writes there. Any other reads as {}."""
+    """A JSON file is jaxrig's if it has the keys that jaxrig writes there. Another reads as {}."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):

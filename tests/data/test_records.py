@@ -17,6 +17,7 @@ from jaxrig.errors import UsageError
 TEXTS = ['She wrote "à bientôt", twice;\nthen\t東京.', "NA", " 007 ", "one\u2028two\r\n"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ZSTD = pyarrow.compress(LINES.encode(), "zstd", asbytes=True)
 
 
 def table(header=("id", "text"), texts=TEXTS, **dialect):
@@ -45,8 +46,11 @@ FORMS = {
     "misnamed.txt": LINES,
     "lines.json.gz": gzip.compress(LINES.encode()),
     "lines.jsonl.bz2": bz2.compress(LINES.encode()),
+    "quick.jsonl.bz2": bz2.compress(LINES.encode(), 1),
+    "unpacked.jsonl.gz": LINES,
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0size" + ZSTD,
     "lines.jsonl.xz": lzma.compress(LINES.encode()),
-    "lines.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "lines.jsonl.zst": ZSTD,
     "array.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -80,6 +84,13 @@ def test_another_field(tmp_path, tokens_of, name, content, field):
     assert bytes(tokens_of(write(tmp_path / name, content), field=field)) == b"the words\0"
 
 
+@pytest.mark.parametrize("delimiter", "\t;|")
+@pytest.mark.parametrize("text", ["words, text, more", "words,\nthen, text, more"])
+def test_commas_in_a_table_with_another_delimiter_are_text(tmp_path, delimiter, text):
+    path = write(tmp_path / "a.tsv", table(texts=[text] * 3, delimiter=delimiter))
+    assert list(records.csv_texts(path, None)) == [text] * 3
+
+
 def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys):
     path = write(tmp_path / "a.jsonl", '{"text": "cut \\ud83d"}')
     assert bytes(tokens_of(path)).decode() == "cut \ufffd\0"
@@ -93,7 +104,7 @@ def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys
         ("a.txt", b"abc", "only 3 tokens"),
         ("a.txt", "some text".encode("utf-16-le"), "UTF-16"),
         ("a.txt", b"plain\n" * 5000 + "café au lait".encode("latin-1"), "line 5001 .*0xe9"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-6], "unfinished gzip"),
+        ("a.txt.gz", gzip.compress(b"some text")[:-6], "unfinished packed"),
         ("a.jsonl", LINES[:-9], "line 4 is not valid JSON"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.jsonl", '{"question": "Why?", "answer": "So."}', "'question', 'answer'.*data.field"),
@@ -104,6 +115,7 @@ def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys
         ("a.csv", "id,text\n1,fine\n2,a comma, unquoted\n", "line 3 .*3 cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,more\n', "line 2 "),
         ("a.csv", "kind,body\ntext,words\ntext,more\n", "'kind', 'body'"),
+        ("a.tsv", "kind\tbody\n1\tsome, text, here\n", "'kind', 'body'"),
         ("a.parquet", parquet(text=[1, 2]), "holds int64"),
         ("a.parquet", parquet(text=TEXTS)[:-9], "not a whole Parquet"),
     ],

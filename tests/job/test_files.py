@@ -26,7 +26,7 @@ def test_a_users_files_stay_and_jaxrigs_are_replaced(cli):
 @pytest.mark.parametrize("name", ["rank-0.log", "rank-12.flags.json", "metrics.jsonl"])
 def test_a_file_that_cannot_give_way_is_refused(tmp_path, name):
     (tmp_path / name).write_text('{"epoch": 1}\n')
-    with pytest.raises(UsageError, match=f"{name} was not written by jaxrig"):
+    with pytest.raises(UsageError, match=f"did not write .*{name}"):
         files.check(tmp_path, trains=True)
 
 

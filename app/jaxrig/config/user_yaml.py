@@ -12,6 +12,7 @@ import yaml
 
 from jaxrig.config.overrides import MOST_NESTING, TEXT_KEYS, spelt
 from jaxrig.errors import UsageError
+from jaxrig.text import decode
 
 # Both are counted with every alias written out: ten short lines can stand for a billion values.
 MOST_VALUES = 10_000
@@ -36,7 +37,7 @@ def text_of(path: Path) -> str:
             data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise _too_large(path, f"{MOST_BYTES:,} bytes")
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode(data)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", remedy="check the file") from None
     except UnicodeError:

@@ -19,8 +19,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from jaxrig import text
 from jaxrig.config.schema import Config
-from jaxrig.data import text, tokenizer
+from jaxrig.data import tokenizer
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece

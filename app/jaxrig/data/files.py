@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxrig.data import records, text
+from jaxrig import text
+from jaxrig.data import records
 from jaxrig.errors import UsageError
+from jaxrig.folders import read_record
 
 TOKENS, TEXT = "tokens", "text"
 OTHER = "other"  # source code and the like: it is text, unless it lies beside a dataset
@@ -146,9 +148,10 @@ def _kind(path: Path, text_field: str | None) -> str:
         return "Parquet"
     if start.startswith(b"\x93NUMPY"):
         return TOKENS
-    opens_a_record = re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', start)
-    wanted = re.escape(json.dumps(text_field or records.DEFAULT_FIELD).encode())
-    if opens_a_record and re.search(wanted + rb"\s*:", start, re.IGNORECASE):
+    opening = start.decode(text.encoding_of(start), "replace")
+    opens_a_record = re.match(r'[\s\[]*\{\s*"', opening)
+    wanted = re.escape(json.dumps(text_field or records.DEFAULT_FIELD))
+    if opens_a_record and re.search(wanted + r"\s*:", opening, re.IGNORECASE):
         return "JSON"
     return kind
 
@@ -157,12 +160,9 @@ def _is_metadata(path: Path, text_field: str | None) -> bool:
     """Whether a .json file is one small object without the text field."""
     if path.suffix.lower() != ".json" or path.stat().st_size > text.BLOCK:
         return False
-    try:
-        whole = json.loads(path.read_bytes())
-    except ValueError:
-        return False
-    if not isinstance(whole, dict):
-        return False
+    whole = read_record(path)
+    if not whole:
+        return path.read_bytes().strip() == b"{}"
     outer = text_field and text_field.partition(".")[0]
     rows = [row for row in records.unwrapped(whole, text_field) if isinstance(row, dict)]
     return not any(

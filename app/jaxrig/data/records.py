@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxrig.data.needs import library
-from jaxrig.data.text import BLOCK, open_bytes, open_text, packing
 from jaxrig.errors import UsageError, closest
+from jaxrig.text import BLOCK, open_bytes, open_text
 
 DEFAULT_FIELD = "text"
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")  # files joined by cat have marks in the middle
@@ -185,21 +185,31 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
+def _header_row(rows: list[list[str]], field: str | None, delimiter: str) -> int | None:
+    """The row that names the field, if there is only a title above it."""
+    widest_title, others = 0, set(_DELIMITERS) - {delimiter}
+    for number, row in enumerate(rows):
+        # Below a row that is as full, "text" is a value and not a name. And cells that hold the
+        # same delimiter as the first row does were split in the wrong places.
+        split_wrongly = number and others & set("".join(row)) & set("".join(rows[0]))
+        if matching(row, field) and _filled(row) > widest_title and not split_wrongly:
+            return number
+        ends_title = not _filled(row) or row[0].startswith("sep=")  # the latter is Excel's
+        widest_title = 0 if ends_title else max(widest_title, _filled(row))
+    return None
+
+
 def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
-    """The delimiter, the rows above the header, and the header: the row that names the field."""
-    first_rows = []
+    """The delimiter, the rows above the header, and the header."""
+    headers, first_rows = [], []
     for delimiter in _DELIMITERS:
         with open_text(path) as file:
             rows = list(itertools.islice(csv.reader(file, delimiter=delimiter), _TITLE_ROWS))
-        widest_title = 0
-        for above, row in enumerate(rows):
-            # Below a row that is as full, "text" is a value and not a name.
-            if matching(row, field) and _filled(row) > widest_title:
-                return delimiter, above, row
-            ends_title = not _filled(row) or row[0].startswith("sep=")  # the latter is Excel's
-            widest_title = 0 if ends_title else max(widest_title, _filled(row))
+        above = _header_row(rows, field, delimiter)
+        if above is not None:
+            headers.append((delimiter, above, rows[above]))
         first_rows.append(next((row for row in rows if _filled(row)), []))
-    return ",", 0, max(first_rows, key=len)
+    return min(headers, key=lambda found: found[1], default=(",", 0, max(first_rows, key=len)))
 
 
 def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
@@ -236,8 +246,7 @@ def parquet_texts(path: Path, field: str | None) -> Iterator[str | None]:
     parquet = library("pyarrow.parquet", f"reading {path}")
     try:
         with open_bytes(path) as file:
-            source = file if packing(path) else str(path)
-            table = parquet.ParquetFile(source, buffer_size=BLOCK, pre_buffer=False)
+            table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
             name = _the_field(table.schema_arrow.names, field, str(path))
             for batch in table.iter_batches(_PARQUET_ROWS, columns=[name], use_threads=False):
                 for text in batch.column(0).to_pylist():

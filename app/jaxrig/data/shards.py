@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig.data import text
+from jaxrig import text
 from jaxrig.errors import UsageError
 
+_GZIP = b"\x1f\x8b\x08"
 _LLM_C_HEADER_BYTES = 1024  # 256 int32s: magic, version, count, and zeros
 _LLM_C_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
 _LLM_C_MAGICS = range(20240000, 20300000)  # they are dates
@@ -52,12 +53,10 @@ def spread(total: int, blocks: int, size: int) -> Iterator[tuple[int, int]]:
 
 def token_shard(path: Path, dtype: str) -> Shard:
     """`dtype` is data.dtype, which counts only where the file does not say."""
-    if packed := text.packing(path):
-        raise UsageError(
-            f"{path} is packed with {packed}, and token files are read in place",
-            remedy="unpack it",
-        )
-    start = text.head(path)
+    with path.open("rb") as file:
+        start = text.refuse_pointer(path, file.read(text.HEAD_BYTES))
+    if path.suffix.lower() in text.PACKED_SUFFIXES or start.startswith(_GZIP):
+        raise UsageError(f"{path} is packed, and token files are read in place", remedy="unpack it")
     if path.suffix.lower() == ".npy" or start.startswith(b"\x93NUMPY"):
         return _npy(path)
     if foreign := text.foreign_format(start):

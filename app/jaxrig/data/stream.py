@@ -1,7 +1,6 @@
 """The files of data.path or data.validation, as one stream of tokens."""
 
 import bisect
-import codecs
 import collections
 import hashlib
 import itertools
@@ -9,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrig import text
 from jaxrig.config.schema import Config
-from jaxrig.data import documents, files, text, tokenizer
+from jaxrig.data import documents, files, tokenizer
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard, spread, token_shard
 from jaxrig.errors import UsageError
@@ -132,12 +132,11 @@ def _text_shard(path: Path) -> Shard | None:
     """The file's own bytes; None where they must first be unpacked, or turned into UTF-8."""
     with path.open("rb") as file:
         start = file.read(text.HEAD_BYTES)
-    if text.packing(path) or text.marked_encoding(start):
+    if start != text.head(path) or text.encoding_of(start) != "utf-8":
         return None
     if text.foreign_format(start) or b"\0" in start:
         documents.check_text(path)
-    offset = len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0
-    return Shard(path, np.dtype(np.uint8), offset, path.stat().st_size - offset)
+    return Shard(path, np.dtype(np.uint8), 0, path.stat().st_size)
 
 
 def _grouped(labels: dict[Path, str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxrig.errors import UsageError
+from jaxrig.text import decode
 
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
 _PLAIN = str.maketrans(
@@ -69,8 +70,7 @@ def _from_file(text: str) -> str:
     if text.startswith("-") or not os.path.isfile(text):
         return text
     try:
-        data = Path(text).read_bytes()
-        return _unwrap(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"))
+        return _unwrap(decode(Path(text).read_bytes()))
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"cannot read the flag file {text}: {error}", remedy="save it as UTF-8 text"

@@ -1,3 +1,21 @@
 """`jaxrig.data`."""
 
-NAMES = {"needs": {"only_one": "jaxrig.folders:only_one"}}
+from pathlib import Path
+
+from jaxrig.text import encoding_of
+
+MODULES = {"text": "jaxrig.text"}
+NAMES = {
+    "needs": {"only_one": "jaxrig.folders:only_one"},
+    "text": {name: f"{__name__}:{name}" for name in ("marked_encoding", "packing")},
+}
+_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+def marked_encoding(start: bytes) -> str | None:
+    return None if encoding_of(start).startswith("utf-8") else encoding_of(start)
+
+
+def packing(path: Path) -> str | None:
+    with path.open("rb") as file:
+        return next((n for magic, n in _PACKINGS.items() if file.peek().startswith(magic)), None)
