@@ -30,9 +30,11 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(429, b"", {"Retry-After": "0"})
         elif "/owner/model" not in self.path and "/owner/gated" not in self.path:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in self.path:
+            files = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": n} for n in FILES]
+            self.answer(200, json.dumps(files).encode())
         elif self.path.startswith("/api/"):
-            siblings = [{"rfilename": name, "size": len(FILES[name])} for name in FILES]
-            self.answer(200, json.dumps({"id": "x", "sha": COMMIT, "siblings": siblings}).encode())
+            self.answer(200, json.dumps({"id": "x", "sha": COMMIT}).encode())
         elif "gated" in self.path:  # anyone may list a gated model
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         else:
@@ -84,17 +86,19 @@ def requests(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_files_are_downloaded_once_and_then_need_no_client(requests, monkeypatch, capsys):
+def test_files_are_downloaded_once_and_then_need_no_hub(requests, monkeypatch, capsys):
     patterns = ["*.json", "tokenizer.model"]
     with ThreadPoolExecutor(3) as pool:
         (folder,) = set(pool.map(lambda _: fetch("owner/model", patterns, "key"), range(3)))
     assert [path.name for path in folder.iterdir()] == ["config.json"]
-    assert [method for method, _ in requests].count("GET") == 2  # the listing and the file
-    assert "downloading owner/model: config.json" in capsys.readouterr().err
+    assert sum(method == "GET" and "/resolve/" in path for method, path in requests) == 1
     assert fetch("owner/model", ["*.safetensors"], "key") == folder
     assert (folder / "model.safetensors").read_bytes() == b"weights"
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    requests.clear()
+    capsys.readouterr()
     assert fetch("owner/model", [*patterns, "model.*"], "key") == folder
+    assert (requests, capsys.readouterr().err) == ([], "")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UsageError, match="pip install huggingface_hub"):
         fetch("owner/other", patterns, "key")
 
@@ -106,15 +110,26 @@ def dead_port():
         yield held.getsockname()[1]
 
 
-def test_without_the_hub_only_what_another_program_cached_is_served(monkeypatch, dead_port):
+def test_without_the_hub_only_what_is_cached_is_served(monkeypatch, dead_port):
     cached = huggingface_hub.hf_hub_download("owner/model", "config.json")
     point_at(monkeypatch, dead_port)
     assert str(fetch("owner/model", ["config.json"], "key") / "config.json") == cached
     with pytest.raises(UsageError, match=r"(?s)cannot be reached.*hf download"):
-        fetch("owner/model", ["*.safetensors"], "key")
+        fetch("owner/other", ["config.json"], "key")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UsageError, match="unset HF_HUB_OFFLINE"):
-        fetch("owner/model", ["*.safetensors"], "key")
+        fetch("owner/other", ["config.json"], "key")
+
+
+def test_a_listing_of_format_1_still_names_its_snapshot(tmp_path, monkeypatch, dead_port):
+    folder = tmp_path / "elsewhere/models--owner--model/snapshots" / ("a" * 40)
+    for path in (folder, tmp_path / "cache/hub"):
+        path.mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    listing = {"format": 1, "folder": str(folder), "files": {"config.json": 2}, "expires": None}
+    (tmp_path / "cache/hub/owner--model.json").write_text(json.dumps(listing))
+    point_at(monkeypatch, dead_port)
+    assert fetch("owner/model", ["config.json"], "key") == folder
 
 
 @pytest.mark.parametrize(
