@@ -7,7 +7,7 @@ from jaxrig.config import arms
 from jaxrig.config.overrides import Filed, parse
 from jaxrig.flags.layers import rule_facts
 from jaxrig.hardware.inventory import Shape
-from jaxrig.workload.describe import describe
+from jaxrig.job.describe import describe
 from support import config_of
 
 

@@ -10,10 +10,10 @@ from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
 from jaxrig.flags.layers import rule_facts
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.describe import describe
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
-from jaxrig.workload.describe import describe
 from support import config_of
 
 MARK = "s3cr3t"

@@ -6,8 +6,8 @@ from jaxrig.config import presets
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
-from jaxrig.workload.describe import describe
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 

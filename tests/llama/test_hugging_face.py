@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.errors import UsageError
-from jaxrig.llama import architecture, pretrained
+from jaxrig.llama import config_json, pretrained
 from support import config_of, models
 
 TINY = config_of().model
@@ -19,7 +19,7 @@ TINY = config_of().model
 
 def read(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return architecture.with_keys(TINY, architecture.read(folder / "config.json"))
+    return config_json.with_keys(TINY, config_json.read(folder / "config.json"))
 
 
 def weights(tmp_path, family, tensors=None, **changes):
@@ -97,7 +97,7 @@ def test_any_value_of_any_key_is_read_or_refused(tmp_path_factory, key, value):
 @pytest.mark.parametrize("family", models.EXPECTED)
 def test_a_written_config_reads_as_the_same_model(tmp_path, family):
     model = read(tmp_path, models.config_json(family))
-    assert asdict(read(tmp_path, architecture.described(model, "bf16", None))) == asdict(model)
+    assert asdict(read(tmp_path, config_json.described(model, "bf16", None))) == asdict(model)
     assert model.parameters == sum(weight.size for weight in models.weights(family).values())
 
 

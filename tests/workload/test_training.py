@@ -115,7 +115,7 @@ def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli):
 
 
 def test_with_no_learning_the_fp32_export_is_its_source_in_any_number_of_files(cli, monkeypatch):
-    from jaxrig.workload import export
+    from jaxrig.llama import export
     from support import config_of
 
     words = models.write_model(cli.folder / "model", "qwen2")

@@ -3,7 +3,7 @@
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import single
-from jaxrig.workload.export import export
+from jaxrig.llama.export import export
 
 
 def main(invocation: Invocation) -> int:

@@ -84,7 +84,7 @@ def _run(invocation: Invocation) -> int:
     with joined(overrides) as site:
         job = prepare(site, overrides, invocation.script)
         if not job.script:
-            from jaxrig.workload import preflight
+            from jaxrig.job import preflight
 
             preflight.check(job.config, job.sizing)
         run_dir = shared_run_dir(site, "run")

@@ -13,9 +13,9 @@ from jaxrig.flags.check import Setting
 from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
 from jaxrig.job import cautions, rewrites
+from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
 from jaxrig.job.site import Site
-from jaxrig.workload.describe import describe
 
 CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 CACHE_SWITCH = "JAX_ENABLE_COMPILATION_CACHE"

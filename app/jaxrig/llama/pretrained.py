@@ -9,12 +9,13 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
 
+from jaxrig.config import parameters
 from jaxrig.config.model import ModelConfig
+from jaxrig.config.parameters import Parameter
 from jaxrig.data import hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
-from jaxrig.llama import architecture, tensors
-from jaxrig.llama.tensors import Parameter
+from jaxrig.llama import config_json
 
 KEY = "model.pretrained"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -47,7 +48,7 @@ def _files(name: str) -> list[Path]:
             f"{KEY}={name} has neither {WEIGHTS} nor {INDEX}",
             remedy="jaxrig reads only safetensors: load it in Transformers, and save_pretrained",
         )
-    shards = sorted(set(architecture.read_json(folder / INDEX).get("weight_map", {}).values()))
+    shards = sorted(set(config_json.read_json(folder / INDEX).get("weight_map", {}).values()))
     folder = hub.fetch(name, shards, KEY)
     return [folder / shard for shard in shards]
 
@@ -56,7 +57,7 @@ def source_files(model: ModelConfig) -> list[Path]:
     """What an export needs of the model, beside its weights and its tokenizer."""
     if model.pretrained is None:
         return []
-    names = [architecture.CONFIG, "generation_config.json"]
+    names = [config_json.CONFIG, "generation_config.json"]
     folder = hub.fetch(model.pretrained, names, KEY)
     return [folder / name for name in names if (folder / name).exists()]
 
@@ -85,7 +86,7 @@ class Weights:
 
     def _check(self) -> None:
         unused = {name for name in self.kinds if not name.endswith(_DERIVED)}
-        for parameter in tensors.parameters(self.model):
+        for parameter in parameters.parameters(self.model):
             for name in parameter.names(self.model):
                 if name not in self.kinds:
                     raise self._mismatch(f"{name} is missing")
@@ -95,19 +96,19 @@ class Weights:
                 if dtype not in _FLOATS:
                     raise self._mismatch(f"{name} is quantized, as {dtype}")
                 unused.remove(name)
-        if unused - {tensors.HEAD}:
-            raise self._mismatch(f"{min(unused - {tensors.HEAD})} has no place in the model")
+        if unused - {parameters.HEAD}:
+            raise self._mismatch(f"{min(unused - {parameters.HEAD})} has no place in the model")
 
     def check_tied(self) -> None:
         """Some files store a tied head a second time. It must then really be the embedding."""
-        if not self.model.tied or tensors.HEAD not in self.files:
+        if not self.model.tied or parameters.HEAD not in self.files:
             return
         for start in range(0, self.model.vocab, _COMPARED_ROWS):
             rows = (slice(start, min(start + _COMPARED_ROWS, self.model.vocab)),)
             if not np.array_equal(
-                self.read(tensors.HEAD, rows), self.read(tensors.EMBEDDING, rows)
+                self.read(parameters.HEAD, rows), self.read(parameters.EMBEDDING, rows)
             ):
-                raise self._mismatch(f"the embeddings are tied, but {tensors.HEAD} differs")
+                raise self._mismatch(f"the embeddings are tied, but {parameters.HEAD} differs")
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         with _opened(self.files[name]) as file:
@@ -116,7 +117,7 @@ class Weights:
     def tree(self) -> dict[str, Any]:
         """Our parameters, each as a `Lazy`."""
         root: dict[str, Any] = {}
-        for parameter in tensors.parameters(self.model):
+        for parameter in parameters.parameters(self.model):
             node = root
             for key in parameter.path[:-1]:
                 node = node.setdefault(key, {})

@@ -13,7 +13,7 @@ from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
 from jaxrig.errors import UsageError
-from jaxrig.llama import architecture, choices, memory
+from jaxrig.llama import choices, config_json, memory
 
 _PRETRAINED = "pretrained"  # the option of the model group that model.pretrained chooses
 
@@ -87,8 +87,8 @@ class LlamaSizing(Sizing):
         from jaxrig.data import hub
 
         with _hub_variables(config):
-            folder = hub.fetch(model.pretrained, [architecture.CONFIG], "model.pretrained")
-        read = architecture.with_keys(model, architecture.read(folder / architecture.CONFIG))
+            folder = hub.fetch(model.pretrained, [config_json.CONFIG], "model.pretrained")
+        read = config_json.with_keys(model, config_json.read(folder / config_json.CONFIG))
         _check_not_overridden(model, read)
         return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
 

@@ -26,12 +26,12 @@ from jaxrig.hardware import catalog, generations, nvml
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape, usable
 from jaxrig.job import rewrites
+from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
 from jaxrig.plan import advice, ceilings, compiler, rates
 from jaxrig.plan.result import Plan
 from jaxrig.rank.spec import RankSpec
 from jaxrig.versions import jaxlib_version
-from jaxrig.workload.describe import describe
 
 _MOST_COMPILERS = 4
 _MOST_FRACTION = 0.92  # NCCL and the CUDA context need the rest

@@ -7,9 +7,9 @@ from typing import Any
 from jaxrig.config import layout, presets, sizing
 from jaxrig.config.schema import Config, ParallelConfig
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.describe import CustomSizing, workload_sizing
 from jaxrig.llama import memory
 from jaxrig.llama.sizing import LlamaSizing
-from jaxrig.workload.describe import CustomSizing, workload_sizing
 
 NAMES = {
     "groups": {"presets_dir": "jaxrig.paths:presets_dir"},

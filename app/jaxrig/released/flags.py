@@ -5,7 +5,7 @@ from typing import Any
 from jaxrig.config.schema import Config
 from jaxrig.flags.layers import rule_facts
 from jaxrig.hardware.inventory import Shape
-from jaxrig.workload.describe import describe
+from jaxrig.job.describe import describe
 
 NAMES = {
     "environment": {"BAKED_PREFIX": "jaxrig.config.baked:BAKED_PREFIX"},

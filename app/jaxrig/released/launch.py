@@ -6,8 +6,8 @@ from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
 from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
-from jaxrig.workload.describe import describe
 
 MODULES = {
     "agreement": "jaxrig.cluster.agreement",

@@ -3,9 +3,9 @@
 from jaxrig.config.schema import Config
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.describe import workload_sizing
 from jaxrig.plan.operations import Kernel, Start
 from jaxrig.plan.rates import Rates
-from jaxrig.workload.describe import workload_sizing
 
 NAMES = {
     "compiler": {"layer_parameters": f"{__name__}:layer_parameters"},

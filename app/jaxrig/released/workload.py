@@ -12,8 +12,11 @@ MODULES = {
     "ceilings": "jaxrig.bench.ceilings",
     "cpu_kernels": "jaxrig.llama.cpu_kernels",
     "data": "jaxrig.data.corpus",
+    "describe": "jaxrig.job.describe",
+    "export": "jaxrig.llama.export",
     "forward": "jaxrig.llama.forward",
     "model": "jaxrig.llama.layers",
+    "preflight": "jaxrig.job.preflight",
     "sharding": "jaxrig.llama.sharding",
 }
 NAMES = {
@@ -26,6 +29,7 @@ NAMES = {
     "preflight": {
         "CHECKPOINT_FORMAT": "jaxrig.workload.checkpoint_folder:CHECKPOINT_FORMAT",
         "MANIFEST": "jaxrig.workload.checkpoint_folder:MANIFEST",
+        "check_manifest": "jaxrig.workload.checkpoint_folder:check_manifest",
     },
     "programs": {
         "FOLDER_VARIABLE": "jaxrig.paths:PROGRAMS_VARIABLE",

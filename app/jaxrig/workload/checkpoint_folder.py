@@ -20,6 +20,8 @@ from typing import Any
 from filelock import BaseFileLock
 
 from jaxrig import folders, paths
+from jaxrig.config.schema import Config
+from jaxrig.config.sizing import Sizing
 from jaxrig.errors import UsageError
 
 CHECKPOINT_FORMAT = 1
@@ -96,6 +98,11 @@ def claim(folder: Path) -> BaseFileLock:
 def check_unlocked(folder: Path) -> None:
     if (folder / folders.LOCK).exists():
         claim(folder).release()
+
+
+def identity(config: Config, sizing: Sizing) -> dict[str, Any]:
+    """What a checkpoint belongs to."""
+    return {"workload._target_": config.workload["_target_"]} | sizing.identity(config)
 
 
 def read_identity(folder: Path) -> dict[str, Any]:

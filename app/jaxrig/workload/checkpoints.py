@@ -21,7 +21,7 @@ from jaxrig import paths
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
 from jaxrig.rank.channel import Fatal
-from jaxrig.workload import checkpoint_folder, preflight, protocol
+from jaxrig.workload import checkpoint_folder, protocol
 from jaxrig.workload.audit import audit
 from jaxrig.workload.checkpoint_folder import DATA, SOURCE, STATE
 from jaxrig.workload.protocol import Workload, note
@@ -72,7 +72,7 @@ class Checkpoints:
     def _claim_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = checkpoint_folder.claim(self.folder)
-        identity = preflight.identity(self.config, protocol.sizing_of(self.workload))
+        identity = checkpoint_folder.identity(self.config, protocol.sizing_of(self.workload))
         identity["state"] = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.shapes.items()}
         checkpoint_folder.check_manifest(self.folder, identity)
         checkpoint_folder.write_identity(self.folder, identity)

@@ -18,13 +18,14 @@ import numpy as np
 import tensorstore
 
 from jaxrig import paths
+from jaxrig.config import parameters
 from jaxrig.config.model import ModelConfig
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.folders import read_record, refuse_foreign
-from jaxrig.llama import architecture, tensors
+from jaxrig.llama import config_json
 from jaxrig.llama.pretrained import INDEX, WEIGHTS
 from jaxrig.workload import checkpoint_folder
 from jaxrig.workload.checkpoint_folder import DATA, SOURCE, STATE
@@ -50,11 +51,11 @@ def _model(folder: Path, config: Config) -> ModelConfig:
     stored = {
         key.removeprefix("model."): identity[key] for key in identity if key.startswith("model.")
     }
-    return architecture.with_keys(config.model, defaults | stored)
+    return config_json.with_keys(config.model, defaults | stored)
 
 
 def _stored(step: Path, name: str) -> Any:
-    zarr3 = architecture.read_json(step / STATE / "_METADATA").get("use_zarr3")
+    zarr3 = config_json.read_json(step / STATE / "_METADATA").get("use_zarr3")
     store = {
         "driver": "ocdbt",
         "base": {"driver": "file", "path": f"{step / STATE}/"},
@@ -66,8 +67,8 @@ def _stored(step: Path, name: str) -> Any:
 
 def _tensors(step: Path, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Under their names and in their orientation, in fp32."""
-    checksums = architecture.read_json(step / DATA / "metadata").get("checksums", {})
-    for parameter in tensors.parameters(model):
+    checksums = config_json.read_json(step / DATA / "metadata").get("checksums", {})
+    for parameter in parameters.parameters(model):
         leaf = "-".join(("params", *parameter.path))
         stored, names = _stored(step, leaf), parameter.names(model)
         if not parameter.stacked:
@@ -121,9 +122,9 @@ def _write_weights(step: Path, model: ModelConfig, dtype: str, out: Path) -> Non
 def _write_description(folder: Path, model: ModelConfig, dtype: str, out: Path) -> None:
     for path in (folder / SOURCE).glob("*"):
         shutil.copyfile(path, out / path.name)
-    config = out / architecture.CONFIG
-    source = architecture.read_json(config) if config.exists() else None
-    paths.write_json(config, architecture.described(model, dtype, source))
+    config = out / config_json.CONFIG
+    source = config_json.read_json(config) if config.exists() else None
+    paths.write_json(config, config_json.described(model, dtype, source))
 
 
 def _earlier_export(out: Path) -> list[str]:

@@ -1,0 +1,177 @@
+"""The built-in Workload: the decoder, trained with AdamW on next-token prediction."""
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxrig.config.schema import Config, TrainConfig
+from jaxrig.data import corpus as data
+from jaxrig.data.tokenizer import tokenizer_files
+from jaxrig.llama import pretrained
+from jaxrig.llama.forward import Forward
+from jaxrig.llama.gradients import Gradients
+from jaxrig.llama.layers import init_params
+from jaxrig.llama.sharding import BATCH, is_matrix, spec_of, split_axes
+from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.workload import protocol
+
+_FINAL_RATE = 0.1  # of train.learning_rate, where it decays
+State = dict[str, Any]
+
+
+def _learning_rate(train: TrainConfig, count: Any) -> jax.Array:
+    """After `count` updates. It never depends on train.steps, so a run can be resumed with more."""
+    rate = train.learning_rate * jnp.minimum(1, (count + 1) / max(train.warmup_steps, 1))
+    if train.decay_steps is not None:
+        rate *= optax.cosine_decay_schedule(1.0, train.decay_steps, alpha=_FINAL_RATE)(count)
+    return rate
+
+
+def _optimizer(train: TrainConfig) -> optax.GradientTransformation:
+    learning_rate = partial(_learning_rate, train)
+
+    def matrices(params: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
+
+    return optax.chain(
+        optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
+        optax.adamw(learning_rate, b2=0.95, weight_decay=train.weight_decay, mask=matrices),
+    )
+
+
+def _specs(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: spec_of(path), params)
+
+
+class Transformer:
+    sizing = LlamaSizing
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.config, self.mesh = config, mesh
+        self.optimizer = self._own_optimizer = _optimizer(config.train)
+        self.forward = self._own_forward = Forward(config, mesh.shape)
+        self.rows = config.train.batch_per_device * mesh.size * config.train.accumulate
+        self.tokens_per_step = self.rows * config.train.seq_len
+        self.flops_per_step = self.tokens_per_step * config.model.flops_per_token(
+            config.train.seq_len
+        )
+        self.layer_parameters = config.model.layer_parameters
+        self.state_shapes = jax.tree.map_with_path(
+            lambda path, leaf: jax.ShapeDtypeStruct(
+                leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec_of(path))
+            ),
+            jax.eval_shape(lambda: self.init(jax.random.key(0))),
+        )
+        self.batch_shapes = jax.ShapeDtypeStruct(
+            (self.rows, config.train.seq_len + 1), jnp.int32, sharding=NamedSharding(mesh, BATCH)
+        )
+        self._skipped_rows = 0
+
+    def _state_of(self, params: Any) -> State:
+        return {"params": params, "optimizer": self.optimizer.init(params)}
+
+    def init(self, key: jax.Array) -> State:
+        return self._state_of(init_params(self.config.model, key))
+
+    def load(self) -> State | None:
+        if self.config.model.pretrained is None:
+            return None
+        weights = pretrained.Weights(self.config.model).tree()
+        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights)
+        moments = protocol.shardings(self.state_shapes["optimizer"])
+        return {
+            "params": params,
+            "optimizer": jax.jit(self.optimizer.init, out_shardings=moments)(params),
+        }
+
+    def _gradients(self) -> Gradients:
+        # Only accumulation needs a Forward other than self.forward, which a subclass may replace.
+        free_to_defer = self.config.train.accumulate > 1 and self.forward is self._own_forward
+        return Gradients(self.config, self.mesh.shape, None if free_to_defer else self.forward)
+
+    def _on_each_device(self, function: Any, specs: Any, out_specs: Any) -> Any:
+        """`function(params, tokens)` on each device's shards. llama/forward.py says why."""
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=(specs, BATCH),
+            out_specs=out_specs,
+            check_vma=False,
+        )
+
+    def _total(self, share: jax.Array) -> jax.Array:
+        return jax.lax.psum(share, split_axes(self.mesh.shape, *self.mesh.axis_names))
+
+    def loss_and_gradients(self, params: Any, batch: jax.Array) -> tuple[jax.Array, Any]:
+        def on_device(params: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+            share, gradients = self._gradients()(params, tokens)
+            return self._total(share), gradients
+
+        specs = _specs(params)
+        return self._on_each_device(on_device, specs, (P(), specs))(params, batch)
+
+    def evaluate(self, state: State, batch: jax.Array) -> jax.Array:
+        def on_device(params: Any, tokens: jax.Array) -> jax.Array:
+            return self._total(self._gradients().loss(params, tokens))
+
+        return self._on_each_device(on_device, _specs(state["params"]), P())(state["params"], batch)
+
+    def metrics(self, state: State, batch: jax.Array) -> tuple[State, jax.Array, dict[str, Any]]:
+        loss, gradients = self.loss_and_gradients(state["params"], batch)
+        with jax.named_scope("optimizer"):
+            updates, moments = self.optimizer.update(gradients, state["optimizer"], state["params"])
+            params = optax.apply_updates(state["params"], updates)
+            # Before clipping, and spelt as the clipping does, so that XLA computes it once.
+            metrics = {"grad_norm": jnp.sqrt(optax.tree.norm(gradients, squared=True))}
+        if self.optimizer is self._own_optimizer:  # a subclass's has a rate of its own
+            (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
+            metrics["learning_rate"] = _learning_rate(self.config.train, count)
+        return {"params": params, "optimizer": moments}, loss, metrics
+
+    def step(self, state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+        return Transformer.metrics(self, state, batch)[:2]
+
+    def validation_batches(self) -> list[np.ndarray]:
+        """Whole microbatches. Data too short for the last one is read again from its start."""
+        held_out = data.open_validation(self.config)
+        if held_out is None:
+            return []
+        rows = self.rows // self.config.train.accumulate
+        wanted = min(held_out.windows, self.config.train.eval_sequences)
+        return [
+            np.stack([held_out.sequence(n % held_out.windows) for n in range(first, first + rows)])
+            for first in range(0, wanted, rows)
+        ]
+
+    def data_identity(self) -> dict[str, Any]:
+        return self._data_identity
+
+    def source_files(self) -> dict[str, Path]:
+        files = [*pretrained.source_files(self.config.model), *tokenizer_files(self.config)]
+        return {path.name: path for path in files}
+
+    @cached_property
+    def _data_identity(self) -> dict[str, Any]:
+        return data.identity(self.config)
+
+    @cached_property
+    def _corpus(self) -> data.Corpus:
+        return data.open_corpus(self.config)
+
+    def batch(self, step: int) -> data.Rows:
+        return data.Rows(self._corpus, self.position(step - 1), self.rows)
+
+    def position(self, step: int) -> int:
+        """How many sequences have been read when `step` is done."""
+        return self._skipped_rows + step * self.rows
+
+    def seek(self, step: int, position: int) -> None:
+        """Go on from a checkpoint, which another global batch may have written."""
+        self._skipped_rows = position - step * self.rows

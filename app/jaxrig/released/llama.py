@@ -1,0 +1,3 @@
+"""`jaxrig.llama`."""
+
+MODULES = {"architecture": "jaxrig.llama.config_json", "tensors": "jaxrig.config.parameters"}
