@@ -1,8 +1,10 @@
-"""The `model` section of the config, and the sizes that follow from it."""
+"""The `model` section of the config: an architecture, how it is executed, and its sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from jaxrig.config.architecture import Architecture
 from jaxrig.config.bounds import at_least, one_of
+from jaxrig.config.parameters import count, parameters
 from jaxrig.errors import UsageError
 
 # What a layer can keep for the backward pass, beside its input: the outputs of the query, key and
@@ -10,82 +12,23 @@ from jaxrig.errors import UsageError
 KEEPABLE = ("qkv", "attention", "out", "mlp")
 # The values of model.remat. `none` also keeps everything between the matmuls.
 REMAT_SETS = {"none": KEEPABLE, "matmuls": KEEPABLE, "attention": ("attention",), "full": ()}
-# Keys that say where the model came from or how it is computed, and not what it is.
-NOT_ARCHITECTURE = (
-    "name",
-    "pretrained",
-    "remat",
-    "keep",
-    "attention",
-    "unroll",
-    "cpu_kernels",
-    "gather_once",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """Llama 3.1's stretch of the slow rotations. The names are those of its config.json."""
+class Execution:
+    """What decides only speed and memory, so that a run may resume with other values."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
-
-    def __post_init__(self) -> None:
-        at_least(1, "model.rope_scaling", self, "factor", "original_max_position_embeddings")
-        if not 0 < self.low_freq_factor < self.high_freq_factor:
-            raise UsageError(
-                "model.rope_scaling has its frequency factors in the wrong order",
-                remedy="give 0 < low_freq_factor < high_freq_factor",
-            )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    name: str
-    vocab: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    rope_theta: float
     remat: str
     attention: str
     unroll: int | None
     keep: tuple[str, ...] | None = None
     gather_once: bool | None = None
     cpu_kernels: bool = True
-    pretrained: str | None = None
-    head_dim: int | None = None
-    tied: bool = False
-    norm_epsilon: float = 1e-5
-    rope_scaling: RopeScaling | None = None
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    window: int | None = None
 
     def __post_init__(self) -> None:
-        sizes = ("vocab", "width", "layers", "heads", "kv_heads", "mlp_width", "head_dim", "window")
-        at_least(1, "model", self, *sizes, "rope_theta", "unroll")
-        at_least(0, "model", self, "norm_epsilon")
+        at_least(1, "model", self, "unroll")
         one_of("model.remat", self.remat, "auto", *REMAT_SETS)
         one_of("model.attention", self.attention, "auto", "cudnn", "xla")
-        self._check_keep()
-        if self.head_dim is not None and self.head_dim % 2:
-            raise UsageError(
-                f"model.head_dim={self.head_dim} is odd", remedy="RoPE turns pairs: make it even"
-            )
-        heads_divide_width = self.head_dim is not None or self.width % (2 * self.heads) == 0
-        if not heads_divide_width or self.heads % self.kv_heads:
-            raise UsageError(
-                f"model.width={self.width}, model.heads={self.heads} and "
-                f"model.kv_heads={self.kv_heads} do not fit together",
-                remedy="make width a multiple of 2 x heads, and heads a multiple of kv_heads",
-            )
-
-    def _check_keep(self) -> None:
         if self.keep is None:
             return
         for name in self.keep:
@@ -103,42 +46,30 @@ class ModelConfig:
             return REMAT_SETS[self.remat]
         return tuple(name for name in KEEPABLE if name in self.keep)
 
-    @property
-    def head_width(self) -> int:
-        return self.head_dim or self.width // self.heads
 
-    @property
-    def query_width(self) -> int:
-        return self.heads * self.head_width
+NOT_ARCHITECTURE = ("name", "pretrained", *(field.name for field in fields(Execution)))
 
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_width
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Execution, Architecture):
+    name: str
+    pretrained: str | None = None
+
+    def __post_init__(self) -> None:
+        Architecture.__post_init__(self)
+        Execution.__post_init__(self)
 
     @property
     def layer_matrix_parameters(self) -> int:
-        """Query and out, key and value, and the MLP's gate, up and down."""
-        return self.width * (2 * self.query_width + 2 * self.kv_width + 3 * self.mlp_width)
+        return sum(each.size for each in parameters(self) if each.stacked and each.is_matrix)
 
     @property
     def layer_parameters(self) -> int:
-        count = self.layer_matrix_parameters + 2 * self.width  # with the two norms
-        if self.qkv_bias:
-            count += self.query_width + 2 * self.kv_width
-        if self.qk_norm:
-            count += 2 * self.head_width
-        return count
+        return sum(each.size for each in parameters(self) if each.stacked)
 
     @property
     def parameters(self) -> int:
-        tables = 1 if self.tied else 2  # the embedding and the head
-        final_norm = self.width
-        return self.layers * self.layer_parameters + tables * self.vocab * self.width + final_norm
-
-    def keys_per_query(self, seq_len: int) -> float:
-        """On average. Causal attention is half a square, and a window cuts a corner off that."""
-        window = min(self.window or seq_len, seq_len)
-        return window - window**2 / (2 * seq_len)
+        return count(self, parameters(self))
 
     def flops_per_token(self, seq_len: int) -> int:
         """Matmul FLOPs. A multiply-add is 2, and the backward pass has two for each forward one."""

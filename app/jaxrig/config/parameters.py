@@ -1,14 +1,20 @@
-"""Which tensor of a Hugging Face Llama is which parameter here. Needs no JAX.
+"""The table of the built-in model's parameters. Sizes, sharding, loading and export all read it.
 
-The two differ in three ways only: the names, our layers being stacked along a first axis, and a
-linear's matrix being [inputs, outputs] here and [outputs, inputs] there. RoPE is the same.
+A Hugging Face Llama differs in three ways only: the names, our layers being stacked along a first
+axis, and a linear's matrix being [inputs, outputs] here and [outputs, inputs] there.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from jaxrig.config.model import ModelConfig
+from jaxrig.config.architecture import Architecture
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# The mesh axes that split a matrix's rows and its columns. What is gathered is the rows where that
+# can be, because gathering the columns costs a transpose.
+_BY_COLUMN, _BY_ROW = ("fsdp", "tp"), (("tp", "fsdp"), None)
 
 
 @dataclass(frozen=True)
@@ -16,35 +22,51 @@ class Parameter:
     path: tuple[str, ...]  # in our tree
     name: str  # theirs; for a parameter of the layers, what follows `model.layers.N.`
     shape: tuple[int, ...]  # ours, without the layer axis
+    axes: tuple[Any, ...] = ()  # the mesh axes that split each of those; () for a replicated one
+    trained: bool = True
 
     @property
     def stacked(self) -> bool:
         return self.path[0] == "layers"
 
     @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2
+
+    @property
     def transposed(self) -> bool:
-        return self.path[-1] == "kernel"
+        return self.is_matrix and self.name != EMBEDDING
+
+    @property
+    def size(self) -> int:
+        """In one layer."""
+        return math.prod(self.shape)
 
     @property
     def their_shape(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.transposed else self.shape
 
-    def names(self, model: ModelConfig) -> list[str]:
+    def names(self, model: Architecture) -> list[str]:
         """Of their tensors: one for each layer, or just one."""
         if not self.stacked:
             return [self.name]
         return [f"model.layers.{layer}.{self.name}" for layer in range(model.layers)]
 
 
-def parameters(model: ModelConfig) -> list[Parameter]:
+def count(model: Architecture, some: Iterable[Parameter]) -> int:
+    return sum(each.size * (model.layers if each.stacked else 1) for each in some)
+
+
+def parameters(model: Architecture, shards: int = 1) -> list[Parameter]:
+    """`shards` is the number of devices that share the embedding: fsdp x tp."""
     linears = {
-        "query": ("self_attn.q_proj", model.width, model.query_width),
-        "key": ("self_attn.k_proj", model.width, model.kv_width),
-        "value": ("self_attn.v_proj", model.width, model.kv_width),
-        "out": ("self_attn.o_proj", model.query_width, model.width),
-        "gate": ("mlp.gate_proj", model.width, model.mlp_width),
-        "up": ("mlp.up_proj", model.width, model.mlp_width),
-        "down": ("mlp.down_proj", model.mlp_width, model.width),
+        "query": ("self_attn.q_proj", (model.width, model.query_width), _BY_COLUMN),
+        "key": ("self_attn.k_proj", (model.width, model.kv_width), _BY_COLUMN),
+        "value": ("self_attn.v_proj", (model.width, model.kv_width), _BY_COLUMN),
+        "out": ("self_attn.o_proj", (model.query_width, model.width), _BY_ROW),
+        "gate": ("mlp.gate_proj", (model.width, model.mlp_width), _BY_COLUMN),
+        "up": ("mlp.up_proj", (model.width, model.mlp_width), _BY_COLUMN),
+        "down": ("mlp.down_proj", (model.mlp_width, model.width), _BY_ROW),
     }
     norms = {
         "attention_norm": ("input_layernorm", model.width),
@@ -54,16 +76,19 @@ def parameters(model: ModelConfig) -> list[Parameter]:
         norms["query_norm"] = ("self_attn.q_norm", model.head_width)
         norms["key_norm"] = ("self_attn.k_norm", model.head_width)
 
-    found = [
-        Parameter(("embed", "embedding"), EMBEDDING, (model.vocab, model.width)),
+    # Split by its width, a vocabulary such as 32,001 needs no padding in the state or the files.
+    embedding_axes = _BY_ROW[::-1] if model.vocab % shards else _BY_ROW
+    table = [
+        Parameter(("embed", "embedding"), EMBEDDING, (model.vocab, model.width), embedding_axes),
         Parameter(("head", "norm", "scale"), "model.norm.weight", (model.width,)),
     ]
     if not model.tied:
-        found.append(Parameter(("head", "logits", "kernel"), HEAD, (model.width, model.vocab)))
-    for ours, (theirs, inputs, outputs) in linears.items():
-        found.append(Parameter(("layers", ours, "kernel"), f"{theirs}.weight", (inputs, outputs)))
+        shape = (model.width, model.vocab)
+        table.append(Parameter(("head", "logits", "kernel"), HEAD, shape, _BY_ROW))
+    for ours, (theirs, shape, axes) in linears.items():
+        table.append(Parameter(("layers", ours, "kernel"), f"{theirs}.weight", shape, axes))
         if model.qkv_bias and ours in ("query", "key", "value"):
-            found.append(Parameter(("layers", ours, "bias"), f"{theirs}.bias", (outputs,)))
+            table.append(Parameter(("layers", ours, "bias"), f"{theirs}.bias", shape[1:], axes[1:]))
     for ours, (theirs, width) in norms.items():
-        found.append(Parameter(("layers", ours, "scale"), f"{theirs}.weight", (width,)))
-    return found
+        table.append(Parameter(("layers", ours, "scale"), f"{theirs}.weight", (width,)))
+    return table

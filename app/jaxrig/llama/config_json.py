@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.config import typed
-from jaxrig.config.model import ModelConfig, RopeScaling
+from jaxrig.config.architecture import RopeScaling
+from jaxrig.config.model import ModelConfig
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.errors import UsageError
 
@@ -76,8 +77,9 @@ def _rope(source: dict[str, Any]) -> dict[str, Any]:
     if kind not in ("default", "llama3"):
         raise _Unsupported(f"{key}.rope_type", kind)
     wanted = {field.name for field in fields(RopeScaling)} if kind == "llama3" else set()
-    for name in sorted(rope.keys() ^ wanted):
-        raise _Unsupported(f"{key}.{name}", rope.get(name))
+    unexpected = sorted(rope.keys() ^ wanted)
+    if unexpected:
+        raise _Unsupported(f"{key}.{unexpected[0]}", rope.get(unexpected[0]))
     return {"rope_theta": theta, "rope_scaling": rope or None}
 
 

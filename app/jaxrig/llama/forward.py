@@ -16,11 +16,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrig.config.axes import BATCH_AXES
 from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
 from jaxrig.config.schema import Config
+from jaxrig.data.batch import Batch
 from jaxrig.llama import fp8, kernels, memory
 from jaxrig.llama.layers import Block, Head, rope_angles
-from jaxrig.llama.sharding import fetch, is_packed, replicated, split_axes
+from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes
 
 DTYPES = {name: getattr(jnp, PRECISIONS[name].dtype) for name in COMPUTE_PRECISIONS}
 _MAKE_WHOLE_WEIGHTS = ("all_gather", "convert_element_type", "custom_vjp_call")  # primitives
@@ -52,8 +54,14 @@ def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
 
 
+def count(rows: jax.Array | Batch, sizes: Mapping[str, int]) -> Any:
+    """The counted tokens of all devices. With no weights, it is known before the step runs."""
+    counted = jax.lax.psum(Batch.of(rows).count(), split_axes(sizes, *BATCH_AXES))
+    return jnp.maximum(counted, 1)
+
+
 class Forward:
-    """Call it under `shard_map`. The shares of all devices add up to the mean loss.
+    """Call its methods under `shard_map`.
 
     Over the `deferred` mesh axes it neither gathers weights nor sums gradients: the caller does
     both, once for several calls.
@@ -63,6 +71,7 @@ class Forward:
         self, config: Config, sizes: Mapping[str, int], deferred: tuple[str, ...] = ()
     ) -> None:
         self.config, self.sizes, self.deferred = config, sizes, deferred
+        self.placement = Placement(config, sizes)
         self.dtype = DTYPES[config.precision.name]
         self.fetch = partial(fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce])
         self.kernels = kernels.choose(config)
@@ -74,11 +83,21 @@ class Forward:
             nnx.eval_shape(lambda: Head(model, self.dtype, nnx.Rngs(0), self.kernels))
         )
 
-    def __call__(self, params: Any, tokens: jax.Array) -> jax.Array:
-        inputs = self._share(tokens[:, :-1], "tp")
-        targets = self._share(self._share(tokens[:, 1:], "tp"), "pp")
-        losses = _cross_entropy(self.logits(params, inputs), targets)
-        return losses.mean() / jax.lax.axis_size(tuple(self.sizes))
+    def total(self, params: Any, batch: Batch) -> jax.Array:
+        """The sum of the losses of this device's counted tokens."""
+
+        def own(values: jax.Array) -> jax.Array:
+            return self._share(self._share(values, "tp"), "pp")
+
+        logits = self.logits(params, self._share(batch.tokens, "tp"))
+        losses = _cross_entropy(logits, own(batch.targets))
+        if batch.weights is not None:
+            losses *= own(batch.weights)
+        return losses.sum()
+
+    def __call__(self, params: Any, tokens: jax.Array | Batch) -> jax.Array:
+        """This device's share of the mean loss."""
+        return self.total(params, Batch.of(tokens)) / count(tokens, self.sizes)
 
     def logits(self, params: Any, inputs: jax.Array) -> jax.Array:
         """[B, T/tp] to [B, T/(tp pp), vocab]."""
@@ -86,7 +105,7 @@ class Forward:
             self.fetch, gather=self._axes("tp", "fsdp"), replicas=self._axes("dp", "pp")
         )
         with jax.named_scope("embed"):
-            table = whole(params["embed"]["embedding"])  # [vocab, D]
+            table = whole(params["embed"]["embedding"], axis=self.placement.embedding_axis)
             # Through fp32, so that the gradient of a frequent token is not summed in bf16.
             x = table.astype(jnp.float32)[inputs].astype(self.dtype)
         stage = self._stage(params["layers"])

@@ -12,16 +12,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxrig.config.schema import Config
+from jaxrig.data.batch import Batch
 from jaxrig.llama import fp8
-from jaxrig.llama.forward import DTYPES, Forward
-from jaxrig.llama.sharding import Packed, is_matrix, is_packed, names_in, reduced, split_axes
+from jaxrig.llama.forward import DTYPES, Forward, count
+from jaxrig.llama.sharding import (
+    Packed,
+    Placement,
+    is_matrix,
+    is_packed,
+    names_in,
+    reduced,
+    split_axes,
+)
 
 Path = tuple[Any, ...]
-
-
-def _row_axis(path: Path) -> int:
-    """Of a matrix. Those of the layers are stacked."""
-    return 1 if "layers" in names_in(path) else 0
+Rows = jax.Array | Batch
 
 
 def _masters(weights: Any) -> Any:
@@ -49,28 +54,39 @@ class Gradients:
         self.deferred = self.summed_once + self.gathered_once
         self.forward = forward or Forward(config, sizes, self.deferred)
 
-    def loss(self, params: Any, tokens: jax.Array) -> jax.Array:
+    def loss(self, params: Any, tokens: Rows) -> jax.Array:
         """Of one microbatch."""
         return self.forward(self._pack(params), tokens)
 
-    def __call__(self, params: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+    def __call__(self, params: Any, tokens: Rows) -> tuple[jax.Array, Any]:
         weights = self._pack(params)
-        masters = _masters(weights)
+        masters, counted = _masters(weights), count(tokens, self.sizes)
 
         @jax.value_and_grad
-        def of_microbatch(masters: Any, tokens: jax.Array) -> jax.Array:
-            return self.forward(_with_masters(weights, masters), tokens)
+        def of_microbatch(masters: Any, rows: Rows) -> jax.Array:
+            return self._total(_with_masters(weights, masters), rows) / counted
 
         if self.microbatches == 1:
             return of_microbatch(masters, tokens)
 
-        def add(sums: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
-            share, gradients = of_microbatch(masters, tokens)
+        def add(sums: Any, rows: Rows) -> tuple[Any, jax.Array]:
+            share, gradients = of_microbatch(masters, rows)
             return jax.tree.map(jnp.add, sums, gradients), share
 
-        microbatches = tokens.reshape(self.microbatches, -1, tokens.shape[1])
-        sums, shares = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, masters), microbatches)
-        return shares.mean(), jax.tree.map_with_path(self._mean, sums)
+        split = jax.tree.map(lambda x: x.reshape(self.microbatches, -1, x.shape[1]), tokens)
+        sums, shares = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, masters), split)
+        return shares.sum(), jax.tree.map_with_path(self._reduced, sums)
+
+    def _total(self, weights: Any, rows: Rows) -> jax.Array:
+        if type(self.forward).__call__ is Forward.__call__:
+            return self.forward.total(weights, Batch.of(rows))
+        return self.forward(weights, rows) * count(rows, self.sizes)  # a user's gives the mean
+
+    def _gathered_axis(self, path: Path) -> int:
+        """Of a matrix. Those of the layers are stacked."""
+        if "embed" in names_in(path):
+            return Placement(self.config, self.sizes).embedding_axis
+        return 1 if "layers" in names_in(path) else 0
 
     def _pack(self, params: Any) -> Any:
         if self.microbatches == 1 and self.config.precision.matmuls != "fp8":
@@ -87,14 +103,15 @@ class Gradients:
             scale = fp8.scale_for(largest, fp8.VALUES)  # [layers]
             value = fp8.quantize(master, scale[:, None, None], fp8.VALUES)
         if self.gathered_once:
-            value = jax.lax.all_gather(value, self.gathered_once, axis=_row_axis(path), tiled=True)
+            value = jax.lax.all_gather(
+                value, self.gathered_once, axis=self._gathered_axis(path), tiled=True
+            )
             master = jnp.zeros(value.shape, master.dtype)
         return Packed(master, value, scale)
 
-    def _mean(self, path: Path, total: jax.Array) -> jax.Array:
+    def _reduced(self, path: Path, total: jax.Array) -> jax.Array:
         """The collectives that the microbatches left out."""
-        mean = total / self.microbatches
         if not is_matrix(path):
-            return jax.lax.psum(mean, self.deferred)
-        dtype = DTYPES[self.config.precision.reduce]
-        return reduced(mean, self.gathered_once, self.summed_once, dtype, _row_axis(path))
+            return jax.lax.psum(total, self.deferred)
+        dtype, axis = DTYPES[self.config.precision.reduce], self._gathered_axis(path)
+        return reduced(total, self.gathered_once, self.summed_once, dtype, axis)

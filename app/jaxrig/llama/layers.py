@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrig.config.model import ModelConfig, RopeScaling
+from jaxrig.config.architecture import RopeScaling
+from jaxrig.config.model import ModelConfig
 from jaxrig.llama.kernels import Kernel, Kernels
 
 _normal = nnx.initializers.normal(0.02)

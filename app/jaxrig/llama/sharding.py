@@ -11,24 +11,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxrig.config.axes import BATCH_AXES
+from jaxrig.config.parameters import Parameter, parameters
+from jaxrig.config.schema import Config
 from jaxrig.llama import fp8
 
 BATCH = P(BATCH_AXES)
-
-# Matrices by name: (mesh axes of the rows, of the columns). What is gathered is always the rows,
-# because gathering any other axis costs a transpose. Norm scales are replicated.
-_BY_COLUMN, _BY_ROW = ("fsdp", "tp"), (("tp", "fsdp"), None)
-_MATRICES = {
-    "query": _BY_COLUMN,
-    "key": _BY_COLUMN,
-    "value": _BY_COLUMN,
-    "out": _BY_ROW,
-    "gate": _BY_COLUMN,
-    "up": _BY_COLUMN,
-    "down": _BY_ROW,
-    "embed": _BY_ROW,
-    "logits": _BY_ROW,
-}
 
 
 class Packed(NamedTuple):
@@ -51,13 +38,32 @@ def is_matrix(path: tuple[Any, ...]) -> bool:
     return names_in(path)[-1] in ("kernel", "embedding")
 
 
-def spec_of(path: tuple[Any, ...]) -> P:
-    """The spec of a parameter, or of optimizer state that mirrors it, from its tree path."""
-    names = names_in(path)
-    axes: tuple[Any, ...] = next((_MATRICES[name] for name in names if name in _MATRICES), ())
-    if "bias" in names:  # it follows its matrix's columns
-        axes = axes[1:]
-    return P("pp", *axes) if "layers" in names else P(*axes)
+class Placement:
+    """The table of parameters on one mesh, for leaves that are known by their tree paths."""
+
+    def __init__(self, config: Config, sizes: Mapping[str, int]) -> None:
+        self.table = parameters(config.model, sizes["fsdp"] * sizes["tp"])
+
+    def parameter(self, path: tuple[Any, ...]) -> Parameter | None:
+        """The one that a leaf is, or that it mirrors, as Adam's moments do."""
+        names = tuple(name for name in names_in(path) if name is not None)
+        return next((each for each in self.table if names[-len(each.path) :] == each.path), None)
+
+    def spec(self, path: tuple[Any, ...], leaf: Any) -> P:
+        parameter = self.parameter(path)
+        if parameter is None:  # a step count, or a subclass's own
+            return P("pp") if "layers" in names_in(path) and leaf.ndim else P()
+        if leaf.ndim != len(parameter.shape) + parameter.stacked:  # a factored moment
+            return P()
+        return P("pp", *parameter.axes) if parameter.stacked else P(*parameter.axes)
+
+    def specs(self, tree: Any) -> Any:
+        return jax.tree.map_with_path(self.spec, tree)
+
+    @property
+    def embedding_axis(self) -> int:
+        """The one along which it is gathered."""
+        return 0 if self.table[0].axes[0] else 1
 
 
 def split_axes(sizes: Mapping[str, int], *axes: str) -> tuple[str, ...]:
@@ -87,6 +93,7 @@ def fetch(
     replicas: tuple[str, ...],
     dtype: Any,
     reduce_dtype: Any,
+    axis: int = 0,
 ) -> jax.Array:
     """An fp32 shard as the whole weight in `dtype`. Its gradient is summed over all that use it.
 
@@ -96,11 +103,11 @@ def fetch(
     def whole(master: jax.Array, value: jax.Array | None, scale: jax.Array | None) -> jax.Array:
         weight = master.astype(dtype) if value is None else value
         if gather:
-            weight = jax.lax.all_gather(weight, gather, tiled=True)
+            weight = jax.lax.all_gather(weight, gather, axis=axis, tiled=True)
         return weight if scale is None else fp8.dequantize(weight, scale, dtype)
 
     def backward(_: None, gradient: jax.Array) -> tuple[jax.Array, None, None]:
-        return reduced(gradient, gather, replicas, reduce_dtype), None, None
+        return reduced(gradient, gather, replicas, reduce_dtype, axis), None, None
 
     fetched = jax.custom_vjp(whole)
     fetched.defvjp(lambda *parts: (whole(*parts), None), backward)

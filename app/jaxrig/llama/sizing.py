@@ -60,7 +60,7 @@ class LlamaSizing(Sizing):
     def misfit(self, config: Config, sizes: Mapping[str, int]) -> Misfit | None:
         model, seq_len = config.model, config.train.seq_len
         fsdp, tp, pp = sizes["fsdp"], sizes["tp"], sizes["pp"]
-        rows = {"width": model.width, "mlp_width": model.mlp_width, "vocab": model.vocab}
+        rows = {"width": model.width, "mlp_width": model.mlp_width}
         # (the axis to blame, the number of parts, what is split, its size)
         splits = [
             ("tp", tp, "model.kv_heads", model.kv_heads),

@@ -1,4 +1,12 @@
-"""The built-in Workload: the decoder, trained with AdamW on next-token prediction."""
+"""The built-in Workload: the decoder, trained with AdamW on next-token prediction.
+
+`train_step` is the step. What it calls is in these files:
+
+    data/batch.py          what it trains on, and how the loss is counted
+    llama/gradients.py     one device's loss and gradients, over the microbatches
+    llama/forward.py       embedding, layers and head; the layer itself is in layers.py
+    llama/sharding.py      where each weight lives, by the table in config/parameters.py
+"""
 
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,9 +24,9 @@ from jaxrig.data import corpus as data
 from jaxrig.data.tokenizer import tokenizer_files
 from jaxrig.llama import pretrained
 from jaxrig.llama.forward import Forward
-from jaxrig.llama.gradients import Gradients
+from jaxrig.llama.gradients import Gradients, Rows
 from jaxrig.llama.layers import init_params
-from jaxrig.llama.sharding import BATCH, is_matrix, spec_of, split_axes
+from jaxrig.llama.sharding import BATCH, Placement, is_matrix, split_axes
 from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.workload import protocol
 
@@ -34,28 +42,15 @@ def _learning_rate(train: TrainConfig, count: Any) -> jax.Array:
     return rate
 
 
-def _optimizer(train: TrainConfig) -> optax.GradientTransformation:
-    learning_rate = partial(_learning_rate, train)
-
-    def matrices(params: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
-
-    return optax.chain(
-        optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
-        optax.adamw(learning_rate, b2=0.95, weight_decay=train.weight_decay, mask=matrices),
-    )
-
-
-def _specs(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: spec_of(path), params)
-
-
 class Transformer:
     sizing = LlamaSizing
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
-        self.optimizer = self._own_optimizer = _optimizer(config.train)
+        self._placement = Placement(config, mesh.shape)
+        self.optimizer = self._first_optimizer = self.optimizer_for(
+            partial(_learning_rate, config.train)
+        )
         self.forward = self._own_forward = Forward(config, mesh.shape)
         self.rows = config.train.batch_per_device * mesh.size * config.train.accumulate
         self.tokens_per_step = self.rows * config.train.seq_len
@@ -65,7 +60,9 @@ class Transformer:
         self.layer_parameters = config.model.layer_parameters
         self.state_shapes = jax.tree.map_with_path(
             lambda path, leaf: jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec_of(path))
+                leaf.shape,
+                leaf.dtype,
+                sharding=NamedSharding(mesh, self._placement.spec(path, leaf)),
             ),
             jax.eval_shape(lambda: self.init(jax.random.key(0))),
         )
@@ -74,22 +71,58 @@ class Transformer:
         )
         self._skipped_rows = 0
 
-    def _state_of(self, params: Any) -> State:
-        return {"params": params, "optimizer": self.optimizer.init(params)}
+    def optimizer_for(self, learning_rate: optax.Schedule) -> optax.GradientTransformation:
+        """A subclass may return another. Its state is sharded like the weights that it mirrors."""
+        train = self.config.train
 
-    def init(self, key: jax.Array) -> State:
-        return self._state_of(init_params(self.config.model, key))
+        def matrices(params: Any) -> Any:
+            return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
 
-    def load(self) -> State | None:
-        if self.config.model.pretrained is None:
-            return None
-        weights = pretrained.Weights(self.config.model).tree()
-        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights)
-        moments = protocol.shardings(self.state_shapes["optimizer"])
-        return {
-            "params": params,
-            "optimizer": jax.jit(self.optimizer.init, out_shardings=moments)(params),
-        }
+        return optax.chain(
+            optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
+            optax.adamw(learning_rate, b2=0.95, weight_decay=train.weight_decay, mask=matrices),
+        )
+
+    def train_step(self, state: State, batch: Rows) -> tuple[State, jax.Array, dict[str, Any]]:
+        """The next state, the loss, and more to record."""
+        loss, gradients = self.loss_and_gradients(state["params"], batch)
+        with jax.named_scope("optimizer"):
+            updates, moments = self.optimizer.update(gradients, state["optimizer"], state["params"])
+            params = optax.apply_updates(state["params"], updates)
+            # Before clipping, and spelt as the clipping does, so that XLA computes it once.
+            metrics = {"grad_norm": jnp.sqrt(optax.tree.norm(gradients, squared=True))}
+        if self._follows_the_schedule():
+            (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
+            metrics["learning_rate"] = _learning_rate(self.config.train, count)
+        return {"params": params, "optimizer": moments}, loss, metrics
+
+    def loss_and_gradients(self, params: Any, batch: Rows) -> tuple[jax.Array, Any]:
+        """The loss is the mean over the counted tokens of all devices and microbatches."""
+
+        def on_device(params: Any, rows: Rows) -> tuple[jax.Array, Any]:
+            share, gradients = self._gradients()(params, rows)
+            return self._total(share), gradients
+
+        specs = self._placement.specs(params)
+        return self._on_each_device(on_device, specs, (P(), specs))(params, batch)
+
+    def evaluate(self, state: State, batch: Rows) -> jax.Array:
+        def on_device(params: Any, rows: Rows) -> jax.Array:
+            return self._total(self._gradients().loss(params, rows))
+
+        params = state["params"]
+        return self._on_each_device(on_device, self._placement.specs(params), P())(params, batch)
+
+    def step(self, state: State, batch: Rows) -> tuple[State, jax.Array]:
+        return Transformer.train_step(self, state, batch)[:2]
+
+    def metrics(self, state: State, batch: Rows) -> tuple[State, jax.Array, dict[str, Any]]:
+        return Transformer.train_step(self, state, batch)
+
+    def _follows_the_schedule(self) -> bool:
+        """A subclass's optimizer may have a rate of its own."""
+        inherited = type(self).optimizer_for is Transformer.optimizer_for
+        return inherited and self.optimizer is self._first_optimizer
 
     def _gradients(self) -> Gradients:
         # Only accumulation needs a Forward other than self.forward, which a subclass may replace.
@@ -109,34 +142,22 @@ class Transformer:
     def _total(self, share: jax.Array) -> jax.Array:
         return jax.lax.psum(share, split_axes(self.mesh.shape, *self.mesh.axis_names))
 
-    def loss_and_gradients(self, params: Any, batch: jax.Array) -> tuple[jax.Array, Any]:
-        def on_device(params: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
-            share, gradients = self._gradients()(params, tokens)
-            return self._total(share), gradients
+    def _state_of(self, params: Any) -> State:
+        return {"params": params, "optimizer": self.optimizer.init(params)}
 
-        specs = _specs(params)
-        return self._on_each_device(on_device, specs, (P(), specs))(params, batch)
+    def init(self, key: jax.Array) -> State:
+        return self._state_of(init_params(self.config.model, key))
 
-    def evaluate(self, state: State, batch: jax.Array) -> jax.Array:
-        def on_device(params: Any, tokens: jax.Array) -> jax.Array:
-            return self._total(self._gradients().loss(params, tokens))
-
-        return self._on_each_device(on_device, _specs(state["params"]), P())(state["params"], batch)
-
-    def metrics(self, state: State, batch: jax.Array) -> tuple[State, jax.Array, dict[str, Any]]:
-        loss, gradients = self.loss_and_gradients(state["params"], batch)
-        with jax.named_scope("optimizer"):
-            updates, moments = self.optimizer.update(gradients, state["optimizer"], state["params"])
-            params = optax.apply_updates(state["params"], updates)
-            # Before clipping, and spelt as the clipping does, so that XLA computes it once.
-            metrics = {"grad_norm": jnp.sqrt(optax.tree.norm(gradients, squared=True))}
-        if self.optimizer is self._own_optimizer:  # a subclass's has a rate of its own
-            (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
-            metrics["learning_rate"] = _learning_rate(self.config.train, count)
-        return {"params": params, "optimizer": moments}, loss, metrics
-
-    def step(self, state: State, batch: jax.Array) -> tuple[State, jax.Array]:
-        return Transformer.metrics(self, state, batch)[:2]
+    def load(self) -> State | None:
+        if self.config.model.pretrained is None:
+            return None
+        weights = pretrained.Weights(self.config.model).tree()
+        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights)
+        moments = protocol.shardings(self.state_shapes["optimizer"])
+        return {
+            "params": params,
+            "optimizer": jax.jit(self.optimizer.init, out_shardings=moments)(params),
+        }
 
     def validation_batches(self) -> list[np.ndarray]:
         """Whole microbatches. Data too short for the last one is read again from its start."""

@@ -14,6 +14,7 @@ from jaxrig.llama.sizing import LlamaSizing
 NAMES = {
     "groups": {"presets_dir": "jaxrig.paths:presets_dir"},
     "layout": {"resolve": f"{__name__}:resolve"},
+    "model": {"RopeScaling": "jaxrig.config.architecture:RopeScaling"},
     "presets": {"circumstances": f"{__name__}:circumstances", "misfits": f"{__name__}:misfits"},
     "sizing": {
         "KEEPS_MATMULS": f"{__name__}:KEEPS_MATMULS",

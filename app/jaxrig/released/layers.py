@@ -6,8 +6,11 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrig.config.architecture import Architecture
 from jaxrig.config.model import ModelConfig
+from jaxrig.config.parameters import parameters
 from jaxrig.llama import kernels, layers
+from jaxrig.llama.sharding import names_in
 from jaxrig.workload.protocol import Workload, shardings
 
 
@@ -32,3 +35,12 @@ def jit_step(workload: Workload, mesh: Mesh) -> Any:
         out_shardings=(state, NamedSharding(mesh, PartitionSpec())),
         donate_argnums=0,
     )
+
+
+def spec_of(path: tuple[Any, ...]) -> PartitionSpec:
+    """Where the vocabulary divides."""
+    sizes: Any = dict.fromkeys(("vocab", "layers", "heads", "kv_heads", "mlp_width"), 1)
+    names = names_in(path)
+    table = parameters(Architecture(**sizes, width=2, rope_theta=1, qkv_bias=True))
+    axes = next((each.axes for each in table if set(each.path[-2:]) <= set(names)), ())
+    return PartitionSpec("pp", *axes) if "layers" in names else PartitionSpec(*axes)
