@@ -49,6 +49,12 @@ def _is_damage(error: Exception) -> bool:
     return not isinstance(error, host_faults) and "PERMISSION_DENIED" not in str(error)
 
 
+def _set_aside(damaged: dict[Path, str]) -> None:
+    for path, reason in damaged.items():
+        moved = checkpoint_folder.set_aside(path)
+        note(f"checkpoint {path} is damaged ({reason}); it is set aside as {moved.name}")
+
+
 class Checkpoints:
     def __init__(self, config: Config, workload: Workload) -> None:
         assert config.checkpoint.dir is not None
@@ -127,9 +133,8 @@ class Checkpoints:
             except _Damaged as damage:
                 damaged[path] = str(damage)
                 continue
-            for broken, reason in damaged.items() if self._leads else ():
-                moved = checkpoint_folder.set_aside(broken)
-                note(f"checkpoint {broken} is damaged ({reason}); it is set aside as {moved.name}")
+            if self._leads:
+                _set_aside(damaged)
             self.saved = step
             self._seek(record)
             structure = jax.tree.structure(self.workload.state_shapes)

@@ -95,23 +95,48 @@ def shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def _reports_metrics(workload: Workload) -> bool:
-    """Not where a subclass has a `step` of its own, which the inherited `metrics` would skip."""
+def _hook(workload: Workload, name: str, *arguments: str) -> Any:
+    """An optional method. A class may have used its name for something else, and is then told."""
+    member = getattr(workload, name, None)
+    if not callable(member):
+        return None
+    try:
+        inspect.signature(member).bind(*arguments)
+    except TypeError:
+        _note_unused(workload, name, f"it cannot be called as {name}({', '.join(arguments)})")
+        return None
+    return member
+
+
+def _note_unused(workload: Workload, name: str, reason: str) -> None:
+    note(f"jaxrig does not call {type(workload).__name__}.{name}: {reason} (docs/workloads.md)")
+
+
+def _has_own_step(workload: Workload) -> bool:
+    """Whether a subclass has a `step` that the inherited `metrics` would skip."""
     for owner in (workload, *type(workload).__mro__):
         members = getattr(owner, "__dict__", {})
-        if "metrics" in members:
-            return _takes_state_and_batch(workload.metrics)  # type: ignore[attr-defined]
-        if "step" in members:
-            return False
+        if "metrics" in members or "step" in members:
+            return "metrics" not in members
     return False
 
 
-def _takes_state_and_batch(member: Any) -> bool:
-    """A class may have used the name `metrics` for something else."""
-    return inspect.ismethod(member) and list(inspect.signature(member).parameters) == [
-        "state",
-        "batch",
-    ]
+def _metrics(workload: Workload, state: Any, batch: Any) -> tuple[Any, Any, Any] | None:
+    """None where the class has no such hook, but perhaps a helper: `metrics(logits, labels)`."""
+    hook = None if _has_own_step(workload) else _hook(workload, "metrics", "state", "batch")
+    if hook is None:
+        return None
+    try:
+        results = hook(state, batch)
+    except Exception as error:
+        if "state" in inspect.signature(hook).parameters:  # it was meant as the hook
+            raise
+        _note_unused(workload, "metrics", f"given the state and a batch, it raised {error!r}")
+        return None
+    if isinstance(results, tuple) and len(results) == 3:
+        return results
+    _note_unused(workload, "metrics", "it does not return the state, the loss and a dict")
+    return None
 
 
 def step_program(workload: Workload, mesh: Mesh) -> Any:
@@ -121,9 +146,7 @@ def step_program(workload: Workload, mesh: Mesh) -> Any:
     """
 
     def step(state: Any, batch: Any) -> tuple[Any, jax.Array, dict[str, jax.Array]]:
-        if _reports_metrics(workload):
-            return workload.metrics(state, batch)  # type: ignore[attr-defined]
-        return *workload.step(state, batch), {}
+        return _metrics(workload, state, batch) or (*workload.step(state, batch), {})
 
     state, everywhere = shardings(workload.state_shapes), NamedSharding(mesh, PartitionSpec())
     return jax.jit(
@@ -141,17 +164,15 @@ def init_program(workload: Workload) -> Any:
 
 def loaded_state(workload: Workload) -> Any:
     """The first state from files, or None where the workload has none."""
-    load = getattr(workload, "load", None)
-    if not inspect.ismethod(load) or inspect.signature(load).parameters:
-        return None
-    state = load()
+    load = _hook(workload, "load")
+    state = load() if load else None
     if state is None:
         return None
     expected: Any = jax.tree.structure(workload.state_shapes)
     if expected != jax.tree.structure(state):
         raise UsageError(
             f"the state from {type(workload).__name__}.load() does not match its state_shapes",
-            remedy="a class that changes what `init` returns must change `load` too",
+            remedy="return what `init` does; if `load` is a helper of your own, rename it",
         )
 
     def placed(shape: jax.ShapeDtypeStruct, leaf: Any) -> jax.Array:
