@@ -5,6 +5,7 @@ import pytest
 from jaxrig.config import presets
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
+from jaxrig.config.sizing import Sizing
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
@@ -59,3 +60,12 @@ def test_a_tuned_preset_keeps_the_unrolling(tmp_path, monkeypatch):
 def test_where_unrolled_layers_travel_whole(generation, hosts, combined):
     flags = settled("model=llama2_7b", generation=generation, devices=8 * hosts)[1].flags
     assert ("xla_gpu_all_gather_combine_threshold_bytes" in flags) == combined
+
+
+def test_a_global_batch_reaches_any_sizing_and_is_no_business_of_a_script():
+    config, shape = (
+        compose(parse(["train.global_batch=24"]), "cpu", None),
+        Shape(hosts=1, per_host=2),
+    )
+    assert settle(config, shape, Sizing(), {})[0].train.accumulate == 3
+    assert settled("train.global_batch=7", script=True)[0].train.accumulate == 1

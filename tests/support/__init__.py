@@ -14,8 +14,8 @@ from pathlib import Path
 
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
-from jaxrig.config.sizing import settled
 from jaxrig.hardware.inventory import Shape
+from jaxrig.job.settle import without_autos
 from jaxrig.llama.sizing import LlamaSizing
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,7 @@ def clean_environ():
 
 def config_of(*words, generation="cpu", devices=1, hosts=1, memory_bytes=None):
     shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=memory_bytes)
-    return settled(compose(parse(words), generation, memory_bytes), shape, LlamaSizing())
+    return without_autos(compose(parse(words), generation, memory_bytes), shape, LlamaSizing())
 
 
 def free_port():

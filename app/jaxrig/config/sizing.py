@@ -7,14 +7,13 @@ base class is the answer for a workload of which nothing is known.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jaxrig.config import layout
 from jaxrig.config.layout import Misfit
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
-from jaxrig.hardware.inventory import Shape
 
 MIB = 2**20
 MEMORY_FRACTION = 0.75  # what JAX takes of a GPU unless told otherwise
@@ -49,12 +48,15 @@ class Sizing:
         """Why mesh axes of these sizes cannot split the workload, if they cannot."""
         return None
 
+    def download(self, config: Config) -> None:
+        """Fetch what `complete` reads."""
+
     def complete(self, config: Config) -> Config:
         """The config with what must be read from files, before a layout is chosen."""
         return config
 
     def choose(self, config: Config, device: Memory) -> Config:
-        """The config with every `auto` of the workload replaced. Its layout is resolved."""
+        """The config with every `auto` of the workload replaced. Its layout and batch are set."""
         return config
 
     def choices(self, config: Config) -> dict[str, Any]:
@@ -79,16 +81,6 @@ class Sizing:
 
     def prepare(self, config: Config) -> None:
         """Fetch and check the files that the ranks will read. It runs before any of them starts."""
-
-
-def settled(config: Config, shape: Shape, sizing: Sizing, fraction: float | None = None) -> Config:
-    """The config with every `auto` of the layout and the workload replaced by its choice.
-
-    `fraction` is the share of a GPU's memory that the user gives JAX, if they have set one.
-    """
-    config = sizing.complete(config)
-    parallel = layout.fit(config, shape.devices, shape.per_host, sizing.misfit)
-    return sizing.choose(replace(config, parallel=parallel), Memory(shape.memory_bytes, fraction))
 
 
 def layer_sizes(config: Config, layer_parameters: int) -> dict[str, int]:

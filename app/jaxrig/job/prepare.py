@@ -122,6 +122,7 @@ def prepare(
         memory_bytes=gpus[0].memory_bytes if gpus else None,
     )
     sizing = describe(config, overrides, bool(script))
+    sizing.download(config)
     config, environment = settle(config, shape, sizing, site.environ)
     if "CUDA_VISIBLE_DEVICES" in config.env:
         raise UsageError(

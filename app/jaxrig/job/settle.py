@@ -1,15 +1,22 @@
-"""A composed config in; the settled config and the checked environment out.
+"""The way from overrides to a job's config and environment.
 
-`run` and `plan` both come through here, so the program that is planned is the program that runs.
+    config.compose       the overrides, with the GPU's generation, to a typed Config
+    job.describe         the workload's `Sizing`, which the later steps ask
+    Sizing.download      the files that its sizes come from; nothing later needs the network
+    without_autos        each `auto`, replaced by its choice
+    settle               that, and the checked flags and variables
+
+`run` and `plan` both come this way, so the program that is planned is the program that runs.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from jaxrig.config import presets
+from jaxrig.config import layout, presets
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import ASSUMED_LAYER_PARAMETERS, Sizing, layer_sizes, settled
+from jaxrig.config.sizing import ASSUMED_LAYER_PARAMETERS, Memory, Sizing, layer_sizes
+from jaxrig.errors import UsageError
 from jaxrig.flags import layers
 from jaxrig.flags.check import Source
 from jaxrig.flags.environment import Environment, merge, own_memory_fraction
@@ -18,6 +25,41 @@ from jaxrig.hardware.generations import abilities
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job import rewrites
 from jaxrig.versions import untested_jax
+
+
+def _with_accumulation(config: Config, devices: int) -> Config:
+    """`train.global_batch` as a number of microbatches."""
+    train = config.train
+    if train.global_batch is None:
+        return config
+    microbatch = train.batch_per_device * devices
+    count, spare = divmod(train.global_batch, microbatch)
+    if spare:
+        nearest = " or ".join(str(n * microbatch) for n in (count, count + 1) if n)
+        raise UsageError(
+            f"train.global_batch={train.global_batch} is not a multiple of {microbatch} "
+            f"(train.batch_per_device={train.batch_per_device} x {devices} devices)",
+            remedy=f"use {nearest}, or change train.batch_per_device",
+        )
+    if train.accumulate not in (1, count):
+        raise UsageError(
+            f"train.global_batch={train.global_batch} needs train.accumulate={count}, "
+            f"which is set to {train.accumulate}",
+            remedy="give only one of the two",
+        )
+    return replace(config, train=replace(train, accumulate=count))
+
+
+def without_autos(
+    config: Config, shape: Shape, sizing: Sizing, fraction: float | None = None
+) -> Config:
+    """`fraction` is the share of a GPU's memory that the user gives JAX, if they have set one."""
+    config = sizing.complete(config)
+    parallel = layout.fit(config, shape.devices, shape.per_host, sizing.misfit)
+    config = replace(config, parallel=parallel)
+    if sizing.kind != "script":  # which has a batch of its own
+        config = _with_accumulation(config, shape.devices)
+    return sizing.choose(config, Memory(shape.memory_bytes, fraction))
 
 
 def _layer_size(config: Config, sizing: Sizing) -> tuple[int, str]:
@@ -67,7 +109,7 @@ def settle(
 ) -> tuple[Config, Environment]:
     """For real hardware or for planned."""
     fraction = own_memory_fraction({name: str(v) for name, v in config.env.items()}, environ)
-    config = settled(config, shape, sizing, fraction)
+    config = without_autos(config, shape, sizing, fraction)
 
     @cache  # and asked only by a preset that needs it: a user's workload is slow to answer
     def sizes() -> tuple[dict[str, int], str]:

@@ -61,29 +61,6 @@ def _attention(config: Config) -> str:
     return model.attention
 
 
-def _with_accumulation(config: Config) -> Config:
-    """`train.global_batch` as a number of microbatches."""
-    train = config.train
-    if train.global_batch is None:
-        return config
-    microbatch = train.batch_per_device * _devices(config)
-    count, spare = divmod(train.global_batch, microbatch)
-    if spare:
-        nearest = " or ".join(str(n * microbatch) for n in (count, count + 1) if n)
-        raise UsageError(
-            f"train.global_batch={train.global_batch} is not a multiple of {microbatch} "
-            f"(train.batch_per_device={train.batch_per_device} x {_devices(config)} devices)",
-            remedy=f"use {nearest}, or change train.batch_per_device",
-        )
-    if train.accumulate not in (1, count):
-        raise UsageError(
-            f"train.global_batch={train.global_batch} needs train.accumulate={count}, "
-            f"which is set to {train.accumulate}",
-            remedy="give only one of the two",
-        )
-    return replace(config, train=replace(train, accumulate=count))
-
-
 def _check_precision(config: Config) -> None:
     generation = config.gpu.name
     if config.precision.matmuls != "fp8" or generation == "cpu":
@@ -202,7 +179,6 @@ def _smaller_microbatch(config: Config, fits: Callable[[Config], bool]) -> str |
 def choose(config: Config, device: Memory) -> Config:
     """In order of what each is worth: a later choice gets the memory that is left."""
     _check_precision(config)
-    config = _with_accumulation(config)
     config = _with_model(config, attention=_attention(config))
     config = _with_keep(config, device)
     config = _with_unroll(config, device)

@@ -13,6 +13,7 @@ from jaxrig.config import typed
 from jaxrig.config.architecture import RopeScaling
 from jaxrig.config.model import ModelConfig
 from jaxrig.config.precisions import PRECISIONS
+from jaxrig.data import hub
 from jaxrig.errors import UsageError
 
 CONFIG = "config.json"
@@ -125,6 +126,10 @@ def _keys(given: dict[str, Any]) -> dict[str, Any]:
         "qk_norm": family == "qwen3",
         "window": _window(source),
     }
+
+
+def folder_of(pretrained: str) -> Path:
+    return hub.fetch(pretrained, [CONFIG], "model.pretrained")
 
 
 def read_json(path: Path) -> dict[str, Any]:

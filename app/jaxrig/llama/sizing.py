@@ -75,8 +75,13 @@ class LlamaSizing(Sizing):
                 return Misfit(axis, f"{key}={size}")
         return None
 
+    def download(self, config: Config) -> None:
+        """Only config.json, so `plan` needs no weights."""
+        if config.model.pretrained is not None:
+            with _hub_variables(config):
+                config_json.folder_of(config.model.pretrained)
+
     def complete(self, config: Config) -> Config:
-        """Only config.json is fetched here, so `plan` needs no weights."""
         model = config.model
         if model.pretrained is None:
             if model.name == _PRETRAINED:
@@ -84,10 +89,7 @@ class LlamaSizing(Sizing):
                     "model=pretrained names no model", remedy="set model.pretrained=<id or folder>"
                 )
             return config
-        from jaxrig.data import hub
-
-        with _hub_variables(config):
-            folder = hub.fetch(model.pretrained, [config_json.CONFIG], "model.pretrained")
+        folder = config_json.folder_of(model.pretrained)
         read = config_json.with_keys(model, config_json.read(folder / config_json.CONFIG))
         _check_not_overridden(model, read)
         return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))

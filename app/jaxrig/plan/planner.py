@@ -117,6 +117,7 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
         config = rewrites.with_launch_mode(config, arm.overrides, shape.hosts)
     environ = arm.environ(environ)
     workload = describe(config, arm.overrides, script=bool(script))
+    workload.download(config)
     config, environment = settle(config, shape, workload, environ)
     return Target(
         name=arm.name,

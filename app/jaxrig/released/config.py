@@ -8,6 +8,7 @@ from jaxrig.config import layout, presets, sizing
 from jaxrig.config.schema import Config, ParallelConfig
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import CustomSizing, workload_sizing
+from jaxrig.job.settle import without_autos
 from jaxrig.llama import memory
 from jaxrig.llama.sizing import LlamaSizing
 
@@ -22,6 +23,7 @@ NAMES = {
         "is_unrolled": "jaxrig.llama.memory:is_unrolled",
         "rough_peak_bytes": f"{__name__}:rough_peak_bytes",
         "settle": f"{__name__}:settle",
+        "settled": "jaxrig.job.settle:without_autos",
     },
 }
 KEEPS_MATMULS = ("none", "matmuls")
@@ -36,7 +38,7 @@ def resolve(config: Config, devices: int, per_host: int, builtin: bool) -> Paral
 
 
 def settle(config: Config, shape: Shape, builtin: bool, fraction: float | None = None) -> Config:
-    return sizing.settled(config, shape, _sizing(builtin), fraction)
+    return without_autos(config, shape, _sizing(builtin), fraction)
 
 
 def rough_peak_bytes(config: Config, remat: str) -> int:
