@@ -20,6 +20,7 @@ def on_gpus(words, devices=8, hosts=1, gib=80, generation="hopper"):
     [
         ("", 8, 1, "fsdp=8"),
         ("", 6, 1, "dp=3 fsdp=2"),
+        ("model.vocab=32001", 8, 1, "fsdp=8"),
         ("parallel=dp", 8, 1, "dp=8"),
         ("parallel=hsdp", 32, 4, "dp=4 fsdp=8"),
         ("parallel=tp", 16, 2, "dp=2 tp=8"),

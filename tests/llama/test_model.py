@@ -144,6 +144,16 @@ def test_the_familys_variants_have_the_same_gradients_on_a_mesh():
     assert_same(loss_and_gradients(mesh, params), loss_and_gradients(alone, params))
 
 
+@pytest.mark.parametrize("words", ["", "model.tied=true train.batch_per_device=2"])
+def test_a_vocabulary_that_no_axis_divides_is_sharded_all_the_same(words):
+    alone = workload("model.vocab=257", *words.split()[:1])
+    params = random_params(alone)
+    mesh = workload("model.vocab=257", "parallel=fsdp", "parallel.tp=2", *words.split(), devices=4)
+    table = mesh.state_shapes["params"]["embed"]["embedding"]
+    assert table.sharding.shard_shape(table.shape) == (257, 8)
+    assert_same(loss_and_gradients(mesh, params), loss_and_gradients(alone, params))
+
+
 def test_the_gradient_is_that_of_the_numpy_loss(params, single_device):
     tokens = np.asarray(protocol.device_batch(workload(), 1))
     generator = np.random.default_rng(1)
