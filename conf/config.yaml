@@ -95,6 +95,7 @@ data:
   field: null # the text field of JSON, CSV and Parquet documents; default: text, in any letter case
   validation: null # like path
   held_out: null # the share of data.path kept for validation; default: 0.01 where one is needed
+  order: null # of each epoch: shuffled or strided; default: that of the checkpoint, else shuffled
 
 checkpoint:
   dir: null # save here, and resume from here

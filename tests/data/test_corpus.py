@@ -1,8 +1,11 @@
+import itertools
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxrig.data.corpus import (
     Rows,
@@ -12,6 +15,7 @@ from jaxrig.data.corpus import (
     open_validation,
     prepare,
 )
+from jaxrig.data.order import shuffled
 from jaxrig.errors import UsageError
 from support import ROOT
 from support.tokenizer import write_tokenizer
@@ -51,8 +55,20 @@ def test_a_folder_is_one_stream_and_each_epoch_reads_all_of_it_in_a_new_order(tm
     assert epoch(corpus) != epoch(corpus, 1) != epoch(other, 1)
 
 
-def test_the_order_is_that_of_the_first_release(counting, configure):
-    corpus = open_corpus(configure(counting))
+@given(count=st.integers(1, 300), seed=st.integers(0, 2**40), number=st.integers(0, 9))
+def test_a_shuffle_is_a_permutation(count, seed, number):
+    assert sorted(shuffled(i, count, seed, number) for i in range(count)) == list(range(count))
+
+
+def test_neighbours_in_one_epoch_are_none_in_the_next():
+    orders = [[shuffled(i, 1000, 0, number) for i in range(1000)] for number in range(40)]
+    pairs = [pair for order in orders for pair in itertools.pairwise(order)]
+    assert len(set(pairs)) > 0.97 * len(pairs)  # by chance, 0.98
+    assert len(set(np.diff(orders[0]) % 1000)) > 550  # by chance, 632
+
+
+def test_the_strided_order_is_that_of_the_first_release(counting, configure):
+    corpus = open_corpus(configure(counting, order="strided"))
     assert [corpus.sequence(n)[0] for n in (0, 1, 2, 99, 100, 101)] == [252, 96, 340, 8, 352, 196]
 
 

@@ -175,8 +175,14 @@ class DataConfig:
     field: str | None = None
     validation: str | None = None
     held_out: float | None = None
+    order: str | None = None
+
+    @property
+    def ordering(self) -> str:
+        return self.order or "shuffled"
 
     def __post_init__(self) -> None:
+        one_of("data.order", self.ordering, "shuffled", "strided")
         one_of("data.dtype", self.dtype, "auto", "uint8", "uint16", "uint32", "int32", "int64")
         if self.path is not None and self.synthetic:
             raise UsageError("data.path and data.synthetic are both set", remedy="keep one")

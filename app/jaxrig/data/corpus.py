@@ -5,7 +5,6 @@ n and the seed, so every rank reads only its own rows and any number of ranks se
 A held-out share is the last windows of the stream, so it does not depend on how files divide it.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from jaxrig.config.schema import Config
 from jaxrig.data import tokenizer
+from jaxrig.data.order import ORDERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
 from jaxrig.errors import UsageError, say, warn
@@ -41,21 +41,16 @@ class Synthetic:
 class Windows:
     """Some windows of a stream, in an order that is new in each epoch."""
 
-    def __init__(self, stream: Stream, first: int, windows: int, seed: int) -> None:
+    def __init__(
+        self, stream: Stream, first: int, windows: int, seed: int, order: str = "strided"
+    ) -> None:
         self.stream, self.first, self.windows, self.seed = stream, first, windows, seed
-        self.seq_len = stream.config.train.seq_len
+        self.seq_len, self._order = stream.config.train.seq_len, ORDERS[order]
 
     def sequence(self, number: int) -> np.ndarray:
-        window = self.first + self._shuffled(*divmod(number, self.windows))
+        epoch, index = divmod(number, self.windows)
+        window = self.first + self._order(index, self.windows, self.seed, epoch)
         return self.stream.read(window * self.seq_len, self.seq_len + 1)
-
-    def _shuffled(self, epoch: int, index: int) -> int:
-        """A permutation of the windows that needs no table: a long stride, prime to their count."""
-        shift, jitter = np.random.default_rng([self.seed, epoch]).random(2)
-        stride = int(self.windows * (0.6 + 0.03 * jitter))
-        while math.gcd(stride, self.windows) != 1:
-            stride += 1
-        return (int(shift * self.windows) + index * stride) % self.windows
 
 
 class Files(Windows):
@@ -65,7 +60,9 @@ class Files(Windows):
         stream = Stream(config)
         windows = _count_windows(stream)
         self.held_out = _held_out_windows(config, windows)
-        super().__init__(stream, 0, windows - self.held_out, config.train.seed)
+        super().__init__(
+            stream, 0, windows - self.held_out, config.train.seed, config.data.ordering
+        )
         self.vocab, self.shards, self.starts = config.model.vocab, stream.shards, stream.starts
 
 
@@ -168,6 +165,7 @@ def identity(config: Config) -> dict[str, Any]:
         "data.synthetic": config.data.synthetic,
         "data.tokenizer": tokens,
         "data.held_out": share,
+        "data.order": config.data.ordering,
         "train.seed": config.train.seed,
         "train.seq_len": config.train.seq_len,
     }

@@ -14,6 +14,7 @@ import itertools
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,32 @@ def steps(folder: Path) -> dict[int, Path]:
         if (name := _STEP.fullmatch(path.name)) and _is_step(path):
             found[int(name[1])] = path
     return dict(sorted(found.items()))
+
+
+def record_of(step: Path) -> dict[str, Any]:
+    """What was saved beside the state; {} if that is damaged."""
+    return folders.read_record(step / DATA / "metadata")
+
+
+def newest_record(config: Config) -> dict[str, Any]:
+    """Of the step that a run would resume from, with its number as "step"; {} for a new run."""
+    if config.checkpoint.dir is None:
+        return {}
+    folder = Path(config.checkpoint.dir).expanduser()
+    if not folder.is_dir():
+        return {}
+    for step, path in reversed(steps(folder).items()):
+        if record := record_of(path):
+            return record | {"step": step}
+    return {}
+
+
+def with_its_order(config: Config) -> Config:
+    """A run keeps the order of the data that it began with. One that names none was strided."""
+    record = newest_record(config)
+    if config.data.order is not None or not record:
+        return config
+    return replace(config, data=replace(config.data, order=record.get("order", "strided")))
 
 
 def name_for(folder: Path, step: int) -> str:

@@ -175,6 +175,7 @@ class Checkpoints:
             if hasattr(self.workload, "position")
             else None,
             "data_identity": self._data_identity(),
+            "order": self.config.data.ordering,
             "checksums": found.checksums,
         }
         items = {STATE: ocp.args.StandardSave(leaves), DATA: ocp.args.JsonSave(record)}

@@ -17,7 +17,7 @@ from jaxrig import paths
 from jaxrig.config.schema import Config
 from jaxrig.rank import channel, profiler
 from jaxrig.rank.spec import RankSpec
-from jaxrig.workload import actions, protocol
+from jaxrig.workload import actions, checkpoint_folder, protocol
 from jaxrig.workload.actions import Action
 from jaxrig.workload.compile_clock import CompileClock
 from jaxrig.workload.programs import Programs
@@ -225,8 +225,8 @@ def _resume(loop: Loop) -> int:
 
 
 def train(spec: RankSpec) -> None:
-    config = spec.config
-    assert config is not None
+    assert spec.config is not None
+    config = checkpoint_folder.with_its_order(spec.config)
     loop = Loop(config, spec.run_dir)
     loop.actions = actions.validation(config, loop.workload, loop.mesh)
     done, saves = 0, config.checkpoint.dir is not None
