@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.ranks  # it imports JAX
-LINES = Path(__file__).with_name("dba54bb").joinpath("names.txt").read_text().splitlines()[1:]
+LINES = {
+    f"{path.parent.name}-{line.split()[0]}": line
+    for path in sorted(Path(__file__).parent.glob("*/names.txt"))
+    for line in path.read_text().splitlines()[1:]
+}
 
 
 def check_calls(function, parameters):
@@ -24,7 +28,7 @@ def check_calls(function, parameters):
     signature.bind(**dict.fromkeys(names(positional + keywords)))
 
 
-@pytest.mark.parametrize("line", LINES, ids=lambda line: line.split()[0])
+@pytest.mark.parametrize("line", LINES.values(), ids=LINES)
 def test_the_names_of_a_module(line):
     module, *entries = line.split()
     root = importlib.import_module(module)
