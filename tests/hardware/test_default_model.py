@@ -79,4 +79,4 @@ def test_the_default_model_compiles_and_fits(cli, host, key):
     (arm,) = cli("plan", "--json", *depth, **host(stand_in(key))).json()["arms"]
     assert arm["gpu"] == CATALOG[key].name
     assert arm["fits"]
-    assert 0 < arm["mfu"] < 1
+    assert arm["matmul_flops"] >= arm["flops_per_step"]  # the program has all of the model's

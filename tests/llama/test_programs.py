@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from support import assert_near_the_arithmetic
+
 pytestmark = pytest.mark.compiler
 GOAL = ("model=llama3_8b", "target.count=8", "train.seq_len=8192", "train.global_batch=128")
 ONE_LAYER_BYTES = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336  # in FP8
@@ -39,6 +41,7 @@ def assert_fp8(arm, layers):
 def test_llama3_8b_in_fp8_multiplies_and_travels_in_fp8_and_fits(cli):
     (arm,) = plan(cli, *GOAL, "precision=fp8")
     assert_fp8(arm, layers=32)
+    assert_near_the_arithmetic(arm, *GOAL, "precision=fp8")
 
 
 def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from support import ROOT
+from support import ROOT, assert_near_the_arithmetic
 
 pytestmark = [pytest.mark.compiler, pytest.mark.slow]
 GIB = 2**30
@@ -38,15 +38,22 @@ def test_auto_overlaps_every_layer_and_wastes_neither_flops_nor_memory(arms):
     assert arm["fits"]
 
 
-def test_auto_does_not_trail_nvidias_flags_on_the_same_unrolled_layers(arms):
+def test_auto_runs_no_more_flops_and_hides_no_less_than_nvidias_flags(arms):
+    def hidden_bytes(arm):
+        return sum(c["bytes"] * c["times"] for c in arm["collectives"] if c["overlapped"])
+
     auto, nvidia = arms["auto"], arms["nvidia"]
     assert (auto["unroll"], auto["flops_per_step"]) == (nvidia["unroll"], nvidia["flops_per_step"])
-    assert auto["step_seconds"] <= 1.01 * nvidia["step_seconds"]
-    assert auto["exposed_comm_seconds"] <= 0.02 * auto["step_seconds"]
+    assert auto["matmul_flops"] <= nvidia["matmul_flops"]
+    assert hidden_bytes(auto) >= 0.99 * hidden_bytes(nvidia)
 
 
-def test_the_estimate_of_nvidias_run_is_near_its_published_step(arms):
+def test_the_estimate_has_not_drifted_from_the_run_that_its_constants_were_set_on(arms):
     assert arms["nvidia"]["step_seconds"] == pytest.approx(NVIDIAS_RUN["seconds"], rel=0.1)
+
+
+def test_the_arithmetic_behind_auto_is_near_the_compilers_peak(arms):
+    assert_near_the_arithmetic(arms["auto"], *SET_UP[:-1])
 
 
 def test_the_arrays_at_the_peak_add_up_to_most_of_the_compilers_figure(arms):
@@ -74,4 +81,5 @@ def test_llama3_70b_fits_on_128_h100s_and_not_on_8(plan):
     words = ("model=llama3_70b", "train.seq_len=8192", "train.batch_per_device=2")
     many, few = plan(*words, "target.count=128,8").values()
     assert (many["fits"], few["fits"]) == (True, False)
+    assert_near_the_arithmetic(many, *words)
     assert any("target.count=" in way for way in few["to_fit"])

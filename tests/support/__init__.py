@@ -14,8 +14,10 @@ from pathlib import Path
 
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
+from jaxrig.hardware.catalog import CATALOG
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.settle import without_autos
+from jaxrig.llama import memory
 from jaxrig.llama.sizing import LlamaSizing
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +40,14 @@ def clean_environ():
 def config_of(*words, generation="cpu", devices=1, hosts=1, memory_bytes=None):
     shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=memory_bytes)
     return without_autos(compose(parse(words), generation, memory_bytes), shape, LlamaSizing())
+
+
+def assert_near_the_arithmetic(arm, *words):
+    """`auto` rests on llama/memory.py. `arm` is what `plan` compiled of `words`, for H100s."""
+    shape = {"devices": arm["devices"], "hosts": max(arm["devices"] // 8, 1)}
+    gpu = {"generation": "hopper", "memory_bytes": CATALOG["h100"].memory_bytes}
+    ratio = memory.peak_bytes(config_of(*words, **shape, **gpu)) / arm["peak_bytes"]
+    assert 0.88 < ratio < 1.12, ratio
 
 
 def free_port():

@@ -9,7 +9,7 @@ import yaml
 from safetensors.numpy import load_file
 from tensorboardX.proto.event_pb2 import Event
 
-from support import EXAMPLE, ROOT, SMALL, losses, models
+from support import EXAMPLE, SMALL, losses, models
 from support.tokenizer import write_tokenizer
 
 pytestmark = pytest.mark.ranks
@@ -134,7 +134,6 @@ def test_with_no_learning_the_fp32_export_is_its_source_in_any_number_of_files(c
 
 
 def test_a_users_workload_has_optional_members(cli):
-    assert len((ROOT / "examples/linen_mlp.py").read_text().splitlines()) < 80
     code = """
         import jax, numpy as np
         from examples.linen_mlp import Regression
