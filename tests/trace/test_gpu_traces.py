@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -12,7 +13,7 @@ from jaxrig.config.arms import Arm
 from jaxrig.errors import UsageError
 from jaxrig.flags.parse import parse
 from jaxrig.job.site import survey
-from jaxrig.trace import find
+from jaxrig.trace import find, wire
 from jaxrig.trace.explanation import explain
 from jaxrig.trace.kinds import kind_of
 from jaxrig.trace.programs import Operation
@@ -276,3 +277,32 @@ def test_what_is_no_trace_is_refused(tmp_path, name, cause):
         write(of_rank(tmp_path / "runs" / run, 0), [(GEMM, 0, 1)])
     with pytest.raises(UsageError, match=cause):
         explain(find.traces(tmp_path / name))
+
+
+def test_a_trace_in_many_pieces_reads_as_it_does_whole(tmp_path, monkeypatch):
+    streams = [(GEMM, 0, 4), (FLASH, 4, 2), (ADD, 8, 1)], [(NCCL, 3, 5)]
+    traces = {0: write(tmp_path / "t.xplane.pb", *streams, steps=50)}
+    whole = explain(traces)
+    monkeypatch.setattr(wire.pieces, "__defaults__", (1,))
+    (plane,) = wire.parts(memoryview(traces[0].read_bytes()), wire.PLANES)
+    assert len(list(wire.pieces(plane))) > 50
+    assert explain(traces) == whole
+
+
+def test_a_trace_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "t.xplane.pb").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(UsageError, match="the limit for a trace is 2"):
+        explain({0: tmp_path / "t.xplane.pb"})
+
+
+def test_explaining_takes_little_more_of_pythons_memory_than_the_trace(tmp_path, monkeypatch):
+    stream = [(name, start, 0.5) for start, name in enumerate([GEMM, FLASH, ADD])]
+    path = write(tmp_path / "t.xplane.pb", stream, steps=4000)
+    monkeypatch.setattr(wire.pieces, "__defaults__", (2**14,))
+    tracemalloc.start()
+    try:
+        explain({0: path})
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * path.stat().st_size
+    finally:
+        tracemalloc.stop()

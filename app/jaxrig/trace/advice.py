@@ -1,6 +1,7 @@
 """What a trace suggests. Each rule says nothing unless a fair part of the time is at stake."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxrig.report import units
@@ -96,11 +97,14 @@ def _idle(timings: Sequence[Timing]) -> Iterator[Advice]:
 
 
 def _kernels(timings: Sequence[Timing], remedies: Remedies) -> Iterator[Advice]:
-    kernels = [kernel for timing in timings for kernel in timing.device.kernels]
-    total = sum(kernel.seconds for kernel in kernels)
+    seconds: defaultdict[Work, float] = defaultdict(float)
+    for timing in timings:
+        for kernel in timing.device.kernels:
+            seconds[kernel.work] += kernel.seconds
+    total = sum(seconds.values())
 
     def share(matches: Callable[[Work], bool]) -> float:
-        return sum(kernel.seconds for kernel in kernels if matches(kernel.work)) / total
+        return sum(spent for work, spent in seconds.items() if matches(work)) / total
 
     def is_unfused(work: Work) -> bool:
         return work.kind == "attention" and not is_fused_attention(work.kernel, work.instruction)

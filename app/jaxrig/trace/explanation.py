@@ -9,11 +9,13 @@ from typing import TypedDict
 
 from jaxrig.errors import UsageError, warn
 from jaxrig.report.advice import Advice
-from jaxrig.trace import advice, estimated, find, reader, remedies
+from jaxrig.trace import advice, estimated, find, reader, remedies, wire
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
 
 FORMAT = 1
+_SCHEDULER_BYTES = 1 << 23  # of events, over which an instruction's time is the mean
+_INSTRUCTION = 1  # the field of a cost that names it
 _TIMELINE_COLUMNS = 500
 _TIMELINE_DEVICES = 16
 
@@ -164,6 +166,15 @@ def scheduler_profile(trace: Path) -> bytes:
     convert = reader.from_jaxlib(
         "_profiler", "jax.experimental.profiler", "get_profiled_instructions_proto"
     )
+    data = memoryview(trace.read_bytes())
+    planes = [(wire.name_of(plane), plane) for plane in wire.parts(data, wire.PLANES)]
+    programs = [wire.as_trace(plane) for name, plane in planes if name == reader.PROGRAMS]
+    devices = [plane for name, plane in planes if name.startswith("/device:")]
+    costs: dict[bytes, bytes] = {}  # by instruction, from the first piece that has it
     with tempfile.TemporaryDirectory() as folder:  # it reads every trace of a folder
-        Path(folder, "rank.xplane.pb").symlink_to(trace.absolute())
-        return convert(folder)
+        for piece in (each for plane in devices for each in wire.pieces(plane, _SCHEDULER_BYTES)):
+            Path(folder, "rank.xplane.pb").write_bytes(b"".join([*programs, piece]))
+            for _, cost, whole in wire.fields(memoryview(convert(folder))):
+                assert isinstance(cost, memoryview)
+                costs.setdefault(b"".join(wire.parts(cost, _INSTRUCTION)), bytes(whole))
+    return b"".join(costs.values())

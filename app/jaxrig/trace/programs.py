@@ -11,6 +11,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from jaxrig.trace.wire import fields, varint
+
 _PLANES, _PLANE_NAME, _EVENT_METADATA, _MAP_VALUE = 1, 2, 4, 2
 _METADATA_NAME, _STATS, _STAT_BYTES = 2, 5, 6
 _MODULE, _COMPUTATIONS, _FRAME_INDEX = 1, 3, 17
@@ -29,7 +31,6 @@ _OP_NAME, _SOURCE_FILE, _SOURCE_LINE, _FRAME_ID = 2, 3, 4, 15
 _FILES, _FUNCTIONS, _LOCATIONS, _FRAMES = 1, 2, 3, 4
 _ELEMENT_TYPE, _F32, _BATCH_DIMENSIONS = 2, 11, 3
 _MATMULS = ("dot", "ragged-dot", "convolution")
-_VARINT, _BYTES, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
 @dataclass(frozen=True)
@@ -44,34 +45,14 @@ class Operation:
     fp32: bool = False  # whether its first operand is
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value |= (data[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-    return value | data[at] << shift, at + 1
-
-
 class _Message:
     """A protobuf message without its schema. A field that is absent reads as empty."""
 
     def __init__(self, data: memoryview) -> None:
         self._fields: defaultdict[int, list[Any]] = defaultdict(list)
-        at = 0
-        while at < len(data):
-            key, at = _varint(data, at)
-            number, kind = divmod(key, 8)
-            if kind in _FIXED_BYTES:
-                at += _FIXED_BYTES[kind]
-                continue
-            value, at = _varint(data, at)
-            if kind == _VARINT:
+        for number, value, _ in fields(data):
+            if value is not None:
                 self._fields[number].append(value)
-            elif kind == _BYTES:
-                self._fields[number].append(data[at : at + value])
-                at += value
-            else:
-                raise ValueError("not a protobuf message")
 
     def all(self, number: int) -> list["_Message"]:
         return [_Message(data) for data in self._fields[number]]
@@ -93,7 +74,7 @@ class _Message:
                 continue
             at = 0
             while at < len(value):  # packed
-                item, at = _varint(value, at)
+                item, at = varint(value, at)
                 found.append(item)
         return found
 

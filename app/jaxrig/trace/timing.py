@@ -5,11 +5,14 @@ to one kind instead: the first of KINDS that is running. Communication so counts
 computation hides it.
 """
 
+import heapq
 import itertools
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from jaxrig.trace.reader import Device
+from jaxrig.trace.columns import Columns
+from jaxrig.trace.reader import Device, Kernel
 
 KINDS = ("matmul", "attention", "other", "communication", "idle")
 _BUSY = KINDS[:-1]
@@ -24,7 +27,7 @@ class Timing:
     start: float
     end: float
     steps: int | None  # whole ones between start and end
-    spans: list[Span]
+    spans: Sequence[Span]
 
     @property
     def period(self) -> float:
@@ -57,26 +60,37 @@ def main_program(device: Device) -> str:
 def _step_starts(device: Device) -> list[float]:
     """The main program's rarest kernel is outside its loops, so it runs once a step."""
     program = main_program(device)
-    own = [kernel for kernel in device.kernels if program and kernel.work.program == program]
-    if not own:
+    calls = Counter(k.work for k in device.kernels if program and k.work.program == program)
+    if not calls:
         return []
-    calls = Counter(kernel.work for kernel in own)
     marker = min(calls, key=calls.__getitem__)  # the earliest of the rarest
-    return [kernel.start for kernel in own if kernel.work is marker]
+    return [kernel.start for kernel in device.kernels if kernel.work is marker]
 
 
-def _spans(device: Device, start: float, end: float) -> list[Span]:
+def _changes(kernels: Iterable[Kernel], offset: int) -> Iterator[tuple[float, int, int]]:
+    """When one more of a priority runs, or one fewer, in order. The kernels come by their start."""
+    ends: list[tuple[float, int, int]] = []
+    for kernel in kernels:
+        while ends and ends[0][0] <= kernel.start:
+            yield heapq.heappop(ends)
+        place = offset + _BUSY.index(kernel.work.kind)
+        yield kernel.start, place, 1
+        heapq.heappush(ends, (kernel.start + kernel.seconds, place, -1))
+    yield from sorted(ends)
+
+
+def _spans(device: Device, start: float, end: float) -> Sequence[Span]:
     # A place in this list is a priority: background work counts only where no kernel runs.
     kinds = (*_BUSY, *_BUSY, "idle")
-    changes = [(end, len(kinds) - 1, 0)]
-    for offset, kernels in ((0, device.kernels), (len(_BUSY), device.background)):
-        for kernel in kernels:
-            place = offset + _BUSY.index(kernel.work.kind)
-            changes += [(kernel.start, place, 1), (kernel.start + kernel.seconds, place, -1)]
+    changes = heapq.merge(
+        _changes(device.kernels, 0),
+        _changes(device.background, len(_BUSY)),
+        [(end, len(kinds) - 1, 0)],
+    )
     running = [0] * (len(kinds) - 1) + [1]
-    spans: list[Span] = []
+    spans: Columns[Span] = Columns(lambda *span: span)
     now = start
-    for moment, place, change in sorted(changes):
+    for moment, place, change in changes:
         if (until := min(moment, end)) > now:
             kind = next(itertools.compress(kinds, running))
             since = spans.pop()[0] if spans and spans[-1][2] == kind else now
