@@ -23,6 +23,8 @@ _STACK = re.compile(
     r"|.* \(most recent call first\):|<no Python frame>|\*\*\* Check failure stack trace"
 )
 _REASON_CHARACTERS = 400
+# All but tabs and line ends, and those that turn the direction of text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class UsageError(Exception):
@@ -79,10 +81,20 @@ def last_error(log: str) -> str:
     return _reason([line.strip() for line in log.splitlines() if line.strip()])[:_REASON_CHARACTERS]
 
 
+def printable(text: str) -> str:
+    """Names come from files, folders and traces, and must not steer a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def tell(*lines: str) -> None:
+    """A result in words, on stdout."""
+    print(printable("\n".join(lines)), flush=True)
+
+
 def say(text: str) -> None:
     """Everything that is not a result goes to stderr. A terminal that has gone is no error."""
     with contextlib.suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:

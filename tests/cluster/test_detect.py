@@ -169,4 +169,4 @@ def test_env_tells_bound_tasks_from_more_tasks_than_gpus(cli, host):
     cli("env", **four).refused("more tasks than GPUs")
     bound = cli("env", **SRUN | host(H100) | {"SLURM_GPUS_ON_NODE": "8"}).ok()
     assert "16 processes" in bound.out
-    assert "task 9 of 16, by Slurm" in bound.err
+    assert "task 9 of 16, by Slurm" in bound.out

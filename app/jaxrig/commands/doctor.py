@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import Overrides, single
-from jaxrig.errors import UsageError
+from jaxrig.errors import UsageError, tell
 from jaxrig.hardware import checks, cuda
 from jaxrig.hardware.checks import Finding
 from jaxrig.job.prepare import prepare
@@ -126,9 +126,9 @@ def _findings(overrides: Overrides) -> Iterator[Finding]:
 
 
 def _show(finding: Finding) -> Finding:
-    print(f"{finding.level:<8} {finding.topic}: {finding.text}", flush=True)
+    tell(f"{finding.level:<8} {finding.topic}: {finding.text}")
     if finding.remedy:
-        print(f"{'':<8} remedy: {finding.remedy}")
+        tell(f"{'':<8} remedy: {finding.remedy}")
     return finding
 
 
@@ -139,5 +139,5 @@ def main(invocation: Invocation) -> int:
         _show(Finding("skipped", "collective", "ranks cannot start until the above is fixed"))
     else:
         problems += [f for f in map(_show, _in_ranks(overrides)) if f.level == "problem"]
-    print(f"not ready: {len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "ready")
+    tell(f"not ready: {len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "ready")
     return 1 if problems else 0

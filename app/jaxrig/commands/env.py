@@ -6,7 +6,7 @@ from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import secrets
 from jaxrig.config.overrides import single
-from jaxrig.errors import warn
+from jaxrig.errors import say, tell, warn
 from jaxrig.flags.parse import word
 from jaxrig.job import record
 from jaxrig.job.prepare import Job, prepare
@@ -30,7 +30,7 @@ def _listing(job: Job) -> str:
 def main(invocation: Invocation) -> int:
     overrides = single(invocation.overrides)
     site = survey(overrides)
-    announce(site)
+    announce(site, say if invocation.json or invocation.export else tell)
     job = prepare(site, overrides, invocation.script)
     for note in job.environment.notes:
         warn(note)
@@ -44,5 +44,5 @@ def main(invocation: Invocation) -> int:
             elif secrets.reveal(name, value) != site.environ.get(name):
                 warn(f"{name} is a secret, and is not printed: export it yourself")
     else:
-        print(record.headline(site, job), _listing(job), sep="\n")
+        tell(record.headline(site, job), _listing(job))
     return 0

@@ -3,9 +3,10 @@
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import single
+from jaxrig.errors import tell
 from jaxrig.llama.export import export
 
 
 def main(invocation: Invocation) -> int:
-    print(export(compose(single(invocation.overrides), "cpu", None)))
+    tell(str(export(compose(single(invocation.overrides), "cpu", None))))
     return 0

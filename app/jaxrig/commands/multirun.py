@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from jaxrig.commands import run
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import Override, Overrides, grid, merged, swept
-from jaxrig.errors import UsageError, say, warn
+from jaxrig.errors import UsageError, say, tell, warn
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
 
@@ -67,7 +67,7 @@ def main(invocation: Invocation) -> int:
         return run.main(invocation)
     planned, failed = runs(invocation), []
     for number, each in enumerate(planned, 1):
-        print(f"run {number} of {len(planned)}: {each.name}", flush=True)
+        tell(f"run {number} of {len(planned)}: {each.name}")
         try:
             code = run.main(replace(invocation, overrides=each.overrides))
         except UsageError as error:

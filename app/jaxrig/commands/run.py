@@ -8,7 +8,7 @@ from typing import Any
 from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import single
-from jaxrig.errors import say, warn
+from jaxrig.errors import say, tell, warn
 from jaxrig.job import cautions, files, record
 from jaxrig.job.prepare import Job, prepare
 from jaxrig.job.site import Site, joined
@@ -24,7 +24,7 @@ TRAIN = "jaxrig.workload.loop:train"
 def _print_summary(job: Job, summary: dict[str, Any], run_dir: Path) -> None:
     if summary["last_loss"] is not None:
         memory = "per GPU" if job.platform == "gpu" else "per process"
-        print(
+        tell(
             f"loss {summary['first_loss']:.4f} -> {summary['last_loss']:.4f}\n"
             f"{units.seconds(summary['step_seconds'])} per step  {describe_rates(job, summary)}\n"
             f"compile {summary['compile_seconds']:.1f} s  "

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jaxrig.cluster import rendezvous
@@ -136,11 +136,11 @@ def _warn_of(site: Site) -> None:
         warn(f"{finding.text}: {finding.remedy}")
 
 
-def announce(site: Site) -> None:
+def announce(site: Site, show: Callable[[str], None] = say) -> None:
     """For a command that does not meet the other launchers: its place, and the warnings."""
     cluster = site.cluster
     if cluster.launchers > 1:
-        say(f"task {cluster.index} of {cluster.launchers}, by {cluster.source}")
+        show(f"task {cluster.index} of {cluster.launchers}, by {cluster.source}")
     _warn_of(site)
 
 

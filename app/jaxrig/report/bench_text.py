@@ -5,6 +5,7 @@ import io
 from collections import defaultdict
 from typing import Any
 
+from jaxrig.errors import tell
 from jaxrig.report import terminal, units, views
 from jaxrig.report.bench_result import ArmResult, BenchResult, CeilingsResult, TuneResult
 
@@ -15,7 +16,7 @@ def _show_arms(arms: list[ArmResult]) -> None:
     terminal.table(views.BENCH_HEADER, map(views.bench_row, arms))
     for arm in arms:
         if remark := arm["cause"] or arm.get("note"):
-            print(f"{arm['name']}: {remark}")
+            tell(f"{arm['name']}: {remark}")
 
 
 def show(result: BenchResult) -> None:
@@ -24,10 +25,10 @@ def show(result: BenchResult) -> None:
     for name, reason in result["left_out"].items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        print(f"Left out, as {reason}: {', '.join(names)}")
-    print(result["method"], views.measured_on(result), result["conclusion"], sep="\n")
+        tell(f"Left out, as {reason}: {', '.join(names)}")
+    tell(result["method"], views.measured_on(result), result["conclusion"])
     if result["command"]:
-        print(f"  {result['command']}")
+        tell(f"  {result['command']}")
 
 
 def show_tune(result: TuneResult) -> None:
@@ -35,7 +36,7 @@ def show_tune(result: TuneResult) -> None:
         terminal.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
     elif result["arms"]:
         _show_arms(result["arms"])
-    print(result["notice"], result["conclusion"], sep="\n")
+    tell(result["notice"], result["conclusion"])
 
 
 def _cell(value: Any) -> Any:
@@ -60,7 +61,7 @@ def show_ceilings(result: CeilingsResult) -> None:
         ([m["dtype"], str(m["size"]), units.number(m["tflops"])] for m in result["matmuls"]),
     )
     if result["collectives"]:
-        print()
+        tell()
         terminal.table(
             ("collective", "size", "time", "bus GB/s"),
             (
@@ -73,4 +74,4 @@ def show_ceilings(result: CeilingsResult) -> None:
                 for c in result["collectives"]
             ),
         )
-    print(f"Every result was checked. {views.measured_on(result)}")
+    tell(f"Every result was checked. {views.measured_on(result)}")

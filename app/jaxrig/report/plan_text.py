@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+from jaxrig.errors import tell
 from jaxrig.report import terminal, views
 
 _MOST_ROWS = 8
@@ -10,14 +11,14 @@ _MOST_ROWS = 8
 
 def show(result: dict[str, Any]) -> None:
     for arm in result["arms"]:
-        print(f"\n{arm['name']}")
+        tell(f"\n{arm['name']}")
         for label, text in views.plan_facts(arm):
-            print(textwrap.fill(f"  {label:<17}{text}", 100, subsequent_indent=" " * 19))
+            tell(textwrap.fill(f"  {label:<17}{text}", 100, subsequent_indent=" " * 19))
         if (rows := views.collective_rows(arm)) and not arm["same_program_as"]:
-            print()
+            tell()
             terminal.table(views.COLLECTIVE_HEADER, rows[:_MOST_ROWS])
             if len(rows) > _MOST_ROWS:
-                print(f"and {len(rows) - _MOST_ROWS} smaller kinds, on the page")
-    print()
+                tell(f"and {len(rows) - _MOST_ROWS} smaller kinds, on the page")
+    tell()
     terminal.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
-    print(views.PLAN_NOTICE)
+    tell(views.PLAN_NOTICE)

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jaxrig.errors import printable
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Cells stay text: `xla=[a,b]` is not markup. A pipe gets whole lines."""
@@ -15,5 +17,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for title in header:
         grid.add_column(title, overflow="fold")
     for row in rows:
-        grid.add_row(*map(Text, row))
+        grid.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 1000).print(grid)
