@@ -1,11 +1,13 @@
 """Arguments in, one command called, errors to exit codes."""
 
+import contextlib
 import importlib
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -196,18 +198,41 @@ def _call(argv: Sequence[str]) -> int:
     return importlib.import_module(f"jaxrig.commands.{_module(invocation)}").main(invocation)
 
 
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """It unwinds as Ctrl-C does, which ends children and removes unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _call(sys.argv[1:] if argv is None else list(argv))
+        with _cleaning_up_on_sigterm():
+            return _call(sys.argv[1:] if argv is None else list(argv))
     except UsageError as error:
         say(f"error: {error}")
         return 2
     except HostLost as error:
         say(f"error: {error}")
         return error.code
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         say("stopped")
-        return 128 + signal.SIGINT
+        return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

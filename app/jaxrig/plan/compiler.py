@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from jaxrig.rewrite.settings import Settings
 _SHARE_OF_FREE_MEMORY = 0.8
 _LOOK_SECONDS = 0.05  # a script fills about 100 MiB in this time
 _LOOKS_PER_CENSUS = 10  # finding a script's own children takes a pass over all processes
+stopping = threading.Event()  # signals reach only the main thread, and this tells the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,8 @@ def _wait(child: "subprocess.Popen[bytes]", limit: float) -> int:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_LOOK_SECONDS)
             break
+        if stopping.is_set():
+            raise KeyboardInterrupt
         census = limit < math.inf and look % _LOOKS_PER_CENSUS == 0
         peak = max(peak, children.resident_bytes(child.pid, with_descendants=census))
         if peak > limit:

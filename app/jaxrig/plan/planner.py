@@ -365,8 +365,12 @@ def plan_all(
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most))
     try:
         plans = [plan for plan in pool.map(in_time, range(len(targets))) if plan]
+    except KeyboardInterrupt:
+        compiler.stopping.set()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
+        compiler.stopping.clear()
     first: dict[tuple[str | None, str], str] = {}
     for plan in plans:
         if not plan["error"]:
