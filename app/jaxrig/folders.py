@@ -22,6 +22,12 @@ def read_record(path: Path, *keys: str) -> dict[str, Any]:
     return record if isinstance(record, dict) and record.keys() >= set(keys) else {}
 
 
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """What tells that a file changed. `cp -p` and `rsync` keep all but its change time."""
+    found = [(str(path.resolve()), path.stat()) for path in paths]
+    return [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in found]
+
+
 def refuse_foreign(paths: Iterable[Path], key: str) -> None:
     """`paths` are the user's, and in the way. `key` is the setting that names their folder."""
     foreign = sorted(paths)

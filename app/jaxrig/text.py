@@ -90,5 +90,10 @@ def open_text(path: Path, newline: str | None = "") -> Iterator[IO[str]]:
 
 def _first_bad_line(path: Path, encoding: str) -> int:
     with open_bytes(path) as file:
-        lines = enumerate(io.TextIOWrapper(file, encoding, "replace"), 1)
-        return next((number for number, line in lines if "\ufffd" in line), 1)
+        decoded, lines = io.TextIOWrapper(file, encoding, "replace"), 1
+        while block := decoded.read(BLOCK):
+            good, bad, _ = block.partition("\ufffd")
+            lines += good.count("\n")
+            if bad:
+                break
+        return lines

@@ -116,7 +116,7 @@ def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys
         ("a.csv", 'id,text\n1,"never closed\n2,more\n', "line 2 "),
         ("a.csv", "kind,body\ntext,words\ntext,more\n", "'kind', 'body'"),
         ("a.tsv", "kind\tbody\n1\tsome, text, here\n", "'kind', 'body'"),
-        ("a.parquet", parquet(text=[1, 2]), "holds int64"),
+        ("a.parquet", parquet(text=[1, 2]), "holds int"),
         ("a.parquet", parquet(text=TEXTS)[:-9], "not a whole Parquet"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Batch(NamedTuple):
     """Its loss is a sum over the tokens that count, divided by `count()`.
@@ -23,3 +25,8 @@ class Batch(NamedTuple):
 
     def count(self) -> Any:  # type: ignore[override]
         return self.targets.size if self.weights is None else self.weights.sum()
+
+    def of_rows(self, counted: np.ndarray) -> "Batch":
+        """With only those rows counting. For NumPy's arrays."""
+        weights = np.ones_like(self.targets) if self.weights is None else self.weights
+        return self._replace(weights=weights * counted[:, None])

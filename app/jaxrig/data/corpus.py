@@ -5,6 +5,7 @@ n and the seed, so every rank reads only its own rows and any number of ranks se
 A held-out share is the last windows of the stream, so it does not depend on how files divide it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -113,19 +114,37 @@ def has_validation(config: Config) -> bool:
 
 
 def open_validation(config: Config) -> Windows | None:
-    """None where there is no validation, or too little data for one that was not asked for.
+    """None where there is no validation, or too little data for one that was not asked for."""
+    if not has_validation(config):
+        return None
+    return validation_of(config, None if config.data.validation else Files(config), {})
 
-    The order is fixed but shuffled, so that the first few sequences come from all over the data.
+
+def validation_of(
+    config: Config, training: Corpus | None, trained: Mapping[str, int]
+) -> Windows | None:
+    """`trained` tells, by a stream's digest, how many of its first tokens earlier runs drew on.
+
+    The order is fixed but spread, so that the first few sequences come from all over the data.
     """
     if not has_validation(config):
         return None
     if config.data.validation is not None:
         stream = Stream(config, "data.validation")
         return Windows(stream, 0, _count_windows(stream), _VALIDATION_SEED)
-    training = Files(config)
+    assert isinstance(training, Files)
     if not training.held_out:
         return None
-    return Windows(training.stream, training.windows, training.held_out, _VALIDATION_SEED)
+    end = training.windows + training.held_out
+    unseen = -(-trained.get(training.stream.digest(), 0) // training.seq_len)
+    first = max(training.windows, unseen)
+    if first >= end:
+        raise UsageError(
+            f"the run in {config.checkpoint.dir} has already trained on the end of data.path, "
+            "which would now be held out for validation",
+            remedy="give other text as data.validation, or set train.eval_every=0",
+        )
+    return Windows(training.stream, first, end - first, _VALIDATION_SEED)
 
 
 def prepare(config: Config) -> None:
@@ -151,12 +170,12 @@ def prepare(config: Config) -> None:
         warn("train.eval_every has no effect: no data is held out, and data.validation is not set")
 
 
-def identity(config: Config) -> dict[str, Any]:
+def identity(config: Config, training: Corpus | None = None) -> dict[str, Any]:
     """By config key, what gives a position in the data its meaning."""
     path = tokens = None
     share = 0.0
-    if not config.data.synthetic:
-        training = Files(config)
+    training = training or open_corpus(config)
+    if isinstance(training, Files):
         path = training.stream.digest()
         tokens = None if training.stream.is_tokens else tokenizer.digest(config)
         share = _held_out_share(config) if training.held_out else 0.0

@@ -26,7 +26,7 @@ from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece
 from jaxrig.errors import UsageError, say, warn
-from jaxrig.folders import only_one, read_record
+from jaxrig.folders import only_one, read_record, stamps
 from jaxrig.paths import cache_dir, writable_dir, write_json
 
 FORMAT = 1  # raise it when the same files would give other tokens
@@ -48,13 +48,11 @@ class Entry(TypedDict):
     documents: int
     empty: int  # records with no text, which are skipped
     description: str
+    end_tokens: list[int]
 
 
 def _name(paths: Iterable[Path], *settings: object) -> str:
-    """The change time is there because `cp -p` and `rsync` keep the modification time."""
-    stats = [(str(path.resolve()), path.stat()) for path in paths]
-    files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    return hashlib.sha256(json.dumps([FORMAT, files, settings]).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps([FORMAT, stamps(paths), settings]).encode()).hexdigest()[:24]
 
 
 def check_text(path: Path) -> None:
@@ -76,20 +74,37 @@ def check_text(path: Path) -> None:
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
     name = _name(kinds, list(kinds.values()), config.data.field, tokenizer.digest(config))
     path = cache_dir() / "tokens" / f"{name}.bin"
-    entry = _stored(path)
+    entry = _stored(path, config)
     if entry is None:
         writable_dir(path.parent, "JAXRIG_CACHE_DIR")
         with only_one(path.with_suffix(".lock"), "tokenizing these files"):
-            entry = _stored(path) or _store(path, kinds, config)
+            entry = _stored(path, config) or _store(path, kinds, config)
     return Shard(path, np.dtype(entry["dtype"]), 0, entry["tokens"]), entry
 
 
-def _stored(path: Path) -> Entry | None:
+def _stored(path: Path, config: Config) -> Entry | None:
     entry: Any = read_record(path.with_suffix(".json"), "tokens", "dtype")
     if not entry or not path.exists():
         return None
     whole = path.stat().st_size == entry["tokens"] * np.dtype(entry["dtype"]).itemsize
-    return entry if whole else None
+    if not whole:
+        return None
+    return entry if "end_tokens" in entry else _completed(path, entry, tokenizer.load(config))
+
+
+def _completed(path: Path, entry: Entry, encoder: Encoder) -> Entry | None:
+    """An entry that does not name its end may have a start or an end twice, and is then no use."""
+    if isinstance(encoder, tokenizer.Subwords):
+        frame, found = [*encoder.start, encoder.end], 0
+        with path.open("rb") as file:
+            while (ids := np.fromfile(file, entry["dtype"], text.BLOCK)).size:
+                found += int(np.isin(ids, frame).sum())
+        if found != len(frame) * entry["documents"]:
+            return None
+    entry["end_tokens"] = [encoder.end]
+    with contextlib.suppress(OSError):
+        write_json(path.with_suffix(".json"), entry)
+    return entry
 
 
 def _store(path: Path, kinds: dict[Path, str], config: Config) -> Entry:
@@ -143,6 +158,7 @@ def write_tokens(path: Path, kinds: dict[Path, str], field: str | None, encoder:
         documents=reader.documents,
         empty=reader.empty,
         description=encoder.description,
+        end_tokens=[encoder.end],
     )
 
 
@@ -170,6 +186,13 @@ class _Reader:
             if not record or record.isspace():
                 self.empty += 1
                 continue
+            if len(record) > _BATCH_CHARS:  # a tokenizer needs many times the size of its input
+                if texts:
+                    yield Piece(texts)
+                texts, size = [], 0
+                starts = range(0, len(record), _PIECE_CHARS)
+                yield from self._in_parts(record[at : at + _PIECE_CHARS] for at in starts)
+                continue
             self.documents += 1
             texts.append(record)
             size += len(record)
@@ -189,15 +212,18 @@ class _Reader:
     def _text(self, path: Path) -> Iterator[Piece]:
         """A text file is one document, whatever its size."""
         with text.open_text(path, newline=None) as file:
-            rest, lead_in = file.read(_PIECE_CHARS), None
-            while block := file.read(_PIECE_CHARS):
-                cut = _cut(block)
-                if cut is None and len(rest) < _BATCH_CHARS:
-                    rest += block
-                    continue
-                position, next_lead_in = cut or (0, "")
-                yield Piece([rest + block[:position]], lead_in, ends=False)
-                rest, lead_in = block[position:], next_lead_in
+            yield from self._in_parts(iter(lambda: file.read(_PIECE_CHARS), ""))
+
+    def _in_parts(self, blocks: Iterator[str]) -> Iterator[Piece]:
+        rest, lead_in = next(blocks, ""), None
+        for block in blocks:
+            cut = _cut(block)
+            if cut is None and len(rest) < _BATCH_CHARS:
+                rest += block
+                continue
+            position, next_lead_in = cut or (0, "")
+            yield Piece([rest + block[:position]], lead_in, ends=False)
+            rest, lead_in = block[position:], next_lead_in
         if rest:
             self.documents += 1
             yield Piece([rest], lead_in)

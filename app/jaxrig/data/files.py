@@ -25,6 +25,7 @@ _KINDS = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines"], "JSON"),
     **dict.fromkeys([".csv", ".tsv"], "CSV"),
     **dict.fromkeys([".parquet", ".pq"], "Parquet"),
+    **dict.fromkeys([".arrow", ".feather"], "Arrow"),
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], TEXT),
 }
 _ABOUT_THE_DATA = re.compile(
@@ -34,6 +35,12 @@ _ABOUT_THE_DATA = re.compile(
     r"|.*\.(png|jpe?g|gif|ico|pyc|pkl|md5|sha256|crc|lock)",
     re.IGNORECASE,
 )
+_ABOUT_THE_TOKENS = re.compile(
+    r"(?<![a-z])(masks?|labels?|targets|token_type|positions|offsets|lengths|lens"
+    r"|(position|segment|doc|document|sample|shuffle)_?(ids|idx|index))(?![a-z])",
+    re.IGNORECASE,
+)
+NOT_IDS = "named as a mask, labels or an index, and not as token ids"
 _HIDDEN = (".", "__MACOSX", "__pycache__", "~$")
 _SCRIPTS = (".py", ".sh", ".ipynb")
 _PROSE_SHARE = 0.75
@@ -70,6 +77,7 @@ def select(
     found = Selection(dict.fromkeys(paths, OTHER))
     found.leave_out("not data", lambda path: _ABOUT_THE_DATA.fullmatch(path.name))
     found.leave_out("an index", lambda path: path.suffix == ".idx")
+    found.leave_out("not listed in the state.json beside it", _is_unlisted)
     found.kinds = {path: _kind(path, text_field) for path in found.kinds}
     found.leave_out("empty", lambda path: not path.stat().st_size)
     if len(found.kinds) > 1:
@@ -82,12 +90,28 @@ def select(
         found.leave_out_unless_all("it is data.validation", lambda path: path.resolve() in scored)
     if TOKENS in found.kinds.values():
         found.leave_out("not a token file", lambda path: found.kinds[path] != TOKENS)
+        _leave_out_companions(found)
     elif records.READERS.keys() & found.kinds.values():
         found.leave_out("not a file of documents", lambda path: found.kinds[path] == OTHER)
     elif _is_mostly_prose(found):
         found.leave_out("a script", lambda path: path.suffix in _SCRIPTS)
     _leave_out_other_splits(found, key)
     return found
+
+
+def _is_unlisted(path: Path) -> bool:
+    """`datasets` leaves the results of each `map` and `shuffle` beside what it has saved."""
+    if path.suffix != ".arrow":
+        return False
+    state = read_record(path.with_name("state.json"), "_data_files")
+    return bool(state) and {"filename": path.name} not in state["_data_files"]
+
+
+def _leave_out_companions(found: Selection) -> None:
+    shared = os.path.commonpath([path.absolute() for path in found.kinds])
+    found.leave_out_unless_all(
+        NOT_IDS, lambda path: _ABOUT_THE_TOKENS.search(str(path.absolute())[len(shared) :])
+    )
 
 
 def _is_mostly_prose(found: Selection) -> bool:

@@ -1,4 +1,4 @@
-"""The text field of each record of a JSON, CSV or Parquet file, as a stream.
+"""The text field of each record of a JSON, CSV, Parquet or Arrow file, as a stream.
 
 Each reader yields a string for a record, or None where its text is null. What could be read in
 two ways is refused, with the line.
@@ -8,21 +8,24 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, closest
-from jaxrig.text import BLOCK, open_bytes, open_text
+from jaxrig.text import BLOCK, head, open_bytes, open_text
 
 DEFAULT_FIELD = "text"
+MOST_CHARACTERS = 1 << 27  # of one record, which is held in memory whole; a long novel has 2**22
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")  # files joined by cat have marks in the middle
 _LONGEST_LITERAL = 16  # a JSON error this near to the end of a block may be the block's fault
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_ROWS = 20  # how far down a spreadsheet's header may be
-_PARQUET_ROWS = 256
+_TABLE_ROWS = 256
+_FEATHER = b"ARROW1\0\0"
+Columns = Callable[[list[str]], list[str]]  # from those of a file to those that are to be read
 
 
 def matching(names: Iterable[str], field: str | None) -> list[str]:
@@ -58,6 +61,13 @@ def _not_text(place: str, name: str, kind: str) -> UsageError:
     )
 
 
+def _too_long(place: str) -> UsageError:
+    return UsageError(
+        f"{place} has a record of more than {MOST_CHARACTERS:,} characters, which is the limit",
+        remedy="write one record a line, and give a text that is so long as a .txt file",
+    )
+
+
 class _JsonValues:
     """The values of a file, one at a time: lines, the items of an array, or indented objects."""
 
@@ -84,6 +94,7 @@ class _JsonValues:
     def peek(self) -> str:
         """Skip white space, and give the next character; none at the end of the file."""
         while not (found := _NOT_SPACE.search(self.buffer, self.end)):
+            self.end = len(self.buffer)
             if not self._read_more():
                 return ""
         self.end = found.start()
@@ -112,9 +123,19 @@ class _JsonValues:
                 if not (cut and self._read_more()):
                     reason = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise self._broken(reason, error.pos) from None
+            except RecursionError:
+                raise UsageError(
+                    f"{self.place()} is nested too deep: the limit is about 1,000 levels",
+                    remedy="write records that are flat objects",
+                ) from None
+            except ValueError as error:  # a number with thousands of digits
+                raise self._broken(str(error).partition(":")[0], self.start) from None
 
     def _read_more(self) -> bool:
-        more = self.file.read(max(BLOCK, len(self.buffer) - self.end))
+        begun = len(self.buffer) - self.end
+        if begun > MOST_CHARACTERS:
+            raise _too_long(self.place())
+        more = self.file.read(min(max(BLOCK, begun), MOST_CHARACTERS + 1 - begun))
         if more:
             self.lines_before += self.buffer.count("\n", 0, self.end)
             self.buffer = self.buffer[self.end :] + more
@@ -181,6 +202,13 @@ def _json_text(record: Any, field: str | None, values: _JsonValues) -> str | Non
     raise _not_text(values.place(), name, type(text).__name__)
 
 
+def _lines(path: Path, file: IO[str]) -> Iterator[str]:
+    while line := file.readline(MOST_CHARACTERS + 1):
+        if len(line) > MOST_CHARACTERS:
+            raise _too_long(str(path))
+        yield line
+
+
 def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
@@ -204,7 +232,11 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
     headers, first_rows = [], []
     for delimiter in _DELIMITERS:
         with open_text(path) as file:
-            rows = list(itertools.islice(csv.reader(file, delimiter=delimiter), _TITLE_ROWS))
+            reader = csv.reader(_lines(path, file), delimiter=delimiter)
+            try:
+                rows = list(itertools.islice(reader, _TITLE_ROWS))
+            except csv.Error:  # a cell is past the limit
+                raise _too_long(str(path)) from None
         above = _header_row(rows, field, delimiter)
         if above is not None:
             headers.append((delimiter, above, rows[above]))
@@ -213,7 +245,7 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
 
 
 def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(MOST_CHARACTERS)
     delimiter, above, header = _csv_header(path, field)
     if not header:
         return
@@ -224,7 +256,8 @@ def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
     if len(header) == 1:
         delimiter = _NO_DELIMITER  # one column does not show its delimiter, so commas are text
     with open_text(path) as file:
-        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        lines = _lines(path, file)
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         line = 1
         try:
             for number, row in enumerate(rows):
@@ -241,25 +274,67 @@ def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
             ) from None
 
 
-def parquet_texts(path: Path, field: str | None) -> Iterator[str | None]:
-    arrow = library("pyarrow", f"reading {path}")
+def _parquet_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:
     parquet = library("pyarrow.parquet", f"reading {path}")
+    table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+    names = choose(table.schema_arrow.names)
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            is_read = column.path_in_schema.partition(".")[0] in names
+            if (
+                is_read
+                and column.total_uncompressed_size > MOST_CHARACTERS * group.num_rows + BLOCK
+            ):
+                raise _too_long(str(path))
+    for batch in table.iter_batches(_TABLE_ROWS, columns=names, use_threads=False):
+        yield from batch.to_pylist()
+
+
+def _arrow_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:
+    """`datasets` writes the streaming format. Feather's has a mark before the same stream."""
+    ipc = library("pyarrow.ipc", f"reading {path}")
+    if head(path).startswith(_FEATHER):
+        file.read(len(_FEATHER))
+    batches = ipc.open_stream(file)
+    names = choose(batches.schema.names)
+    for batch in batches:
+        for first in range(0, len(batch), _TABLE_ROWS):
+            yield from batch.select(names).slice(first, _TABLE_ROWS).to_pylist()
+
+
+def _table_rows(path: Path, kind: str, choose: Columns) -> Iterator[dict[str, Any]]:
+    arrow = library("pyarrow", f"reading {path}")
     try:
         with open_bytes(path) as file:
-            table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
-            name = _the_field(table.schema_arrow.names, field, str(path))
-            for batch in table.iter_batches(_PARQUET_ROWS, columns=[name], use_threads=False):
-                for text in batch.column(0).to_pylist():
-                    if isinstance(text, bytes):  # older writers do not mark strings
-                        text = text.decode()
-                    if text is not None and not isinstance(text, str):
-                        raise _not_text(str(path), name, str(batch.column(0).type))
-                    yield text
+            yield from (_parquet_rows if kind == "Parquet" else _arrow_rows)(path, file, choose)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(
-            f"{path} is not a whole Parquet file of text: {error}",
+            f"{path} is not a whole {kind} file of text: {error}",
             remedy="download or write it again",
         ) from None
 
 
-READERS = {"JSON": json_texts, "CSV": csv_texts, "Parquet": parquet_texts}
+def _table_texts(path: Path, field: str | None, kind: str) -> Iterator[str | None]:
+    for row in _table_rows(path, kind, lambda names: [_the_field(names, field, str(path))]):
+        ((name, text),) = row.items()
+        if isinstance(text, bytes):  # older writers do not mark strings
+            try:
+                text = text.decode()
+            except UnicodeDecodeError:
+                raise _not_text(str(path), name, "bytes that are not UTF-8") from None
+        if text is not None and not isinstance(text, str):
+            raise _not_text(str(path), name, type(text).__name__)
+        if text and len(text) > MOST_CHARACTERS:
+            raise _too_long(str(path))
+        yield text
+
+
+def parquet_texts(path: Path, field: str | None) -> Iterator[str | None]:
+    return _table_texts(path, field, "Parquet")
+
+
+def arrow_texts(path: Path, field: str | None) -> Iterator[str | None]:
+    return _table_texts(path, field, "Arrow")
+
+
+READERS = {"JSON": json_texts, "CSV": csv_texts, "Parquet": parquet_texts, "Arrow": arrow_texts}

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxrig import text
+from jaxrig.data.headers import foreign_header
 from jaxrig.errors import UsageError
 
 _GZIP = b"\x1f\x8b\x08"
@@ -57,7 +58,7 @@ def token_shard(path: Path, dtype: str) -> Shard:
         start = text.refuse_pointer(path, file.read(text.HEAD_BYTES))
     if path.suffix.lower() in text.PACKED_SUFFIXES or start.startswith(_GZIP):
         raise UsageError(f"{path} is packed, and token files are read in place", remedy="unpack it")
-    if path.suffix.lower() == ".npy" or start.startswith(b"\x93NUMPY"):
+    if start.startswith(b"\x93NUMPY"):
         return _npy(path)
     if foreign := text.foreign_format(start):
         raise UsageError(
@@ -69,6 +70,17 @@ def token_shard(path: Path, dtype: str) -> Shard:
         known = struct.unpack_from("<ii", start) in _LLM_C_DTYPES
         if known or not any(start[_LLM_C_HEADER_BYTES // 2 : _LLM_C_HEADER_BYTES]):
             return _llm_c(path, start)
+    is_text = dtype == "uint8" or _apparent_dtype(_sample(path, path.stat().st_size)) == "uint8"
+    if header := foreign_header(path, start, is_text):
+        raise UsageError(
+            f"{path} opens with {header}, and not with token ids",
+            remedy="read the ids with the tool that wrote them, and write them with numpy.save",
+        )
+    if path.suffix.lower() == ".npy" and dtype == "auto":
+        raise UsageError(
+            f"{path} is not a NumPy array: it has no header",
+            remedy="if it holds bare ids, as OLMo's files do, set data.dtype=uint16 or uint32",
+        )
     return _bare(path, dtype)
 
 
@@ -79,8 +91,6 @@ def _npy(path: Path) -> Shard:
         raise UsageError(
             f"{path} is not a NumPy array: {error}", remedy="write token ids with numpy.save"
         ) from None
-    if not isinstance(array, np.memmap):
-        raise UsageError(f"{path} is an archive of arrays", remedy="write one with numpy.save")
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
         raise UsageError(
             f"{path} does not hold integer token ids in row order (its dtype is {array.dtype})",

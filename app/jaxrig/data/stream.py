@@ -11,6 +11,7 @@ import numpy as np
 from jaxrig import text
 from jaxrig.config.schema import Config
 from jaxrig.data import documents, files, tokenizer
+from jaxrig.data.held import MOST_OPEN, Held
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard, spread, token_shard
 from jaxrig.errors import UsageError
@@ -18,6 +19,7 @@ from jaxrig.errors import UsageError
 _LISTED = 4  # names on one line of the report
 _CHECKED_BLOCKS, _CHECKED_TOKENS = 256, 1 << 17  # of ids, before the start
 _DIGEST_BLOCKS, _DIGEST_TOKENS = 128, 1 << 12
+_MASK_BLOCKS, _MASK_TOKENS = 4, 64
 
 
 class Stream:
@@ -29,6 +31,7 @@ class Stream:
             self.found = self._select()
             self.is_tokens = files.TOKENS in self.found.kinds.values()
             self.shards = [shard for shard in self._shards() if shard.tokens]
+            self._held = [Held(shard, n < MOST_OPEN) for n, shard in enumerate(self.shards)]
         except OSError as error:
             raise self._unreadable(error) from None
         self.starts = [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
@@ -64,7 +67,7 @@ class Stream:
         while count:
             which = bisect.bisect_right(self.starts, start) - 1
             shard, local = self.shards[which], start - self.starts[which]
-            part = shard.read(local, min(count, shard.tokens - local))
+            part = self._held[which].read(local, min(count, shard.tokens - local))
             self._check_ids(part, shard, local)
             parts.append(part)
             start, count = start + len(part), count - len(part)
@@ -91,9 +94,27 @@ class Stream:
         if self.pattern is not None and not self.is_tokens and self.entry is None:
             for shard in self.shards:
                 documents.check_text(shard.path)
+        if self.is_tokens:
+            self._check_masks()
         if self.config.model.vocab < 256 or any(s.dtype != np.uint8 for s in self.shards):
             for start, count in spread(self.tokens, _CHECKED_BLOCKS, _CHECKED_TOKENS):
                 self.read(start, count)
+
+    def _check_masks(self) -> None:
+        for shard in self.shards:
+            if shard.tokens >= _MASK_TOKENS and _sampled(shard).max() == 1:
+                raise UsageError(
+                    f"{shard.path} holds only ones and zeros, as a mask does",
+                    remedy=f"name the files of token ids alone in {self.key}",
+                )
+        for path, reason in self.found.left_out.items():
+            is_padding = reason == files.NOT_IDS and "attention" in str(path).lower()
+            if is_padding and _has_zeros(path):
+                raise UsageError(
+                    f"the mask {path} says that the ids beside it are padded, and every id would "
+                    "be trained on",
+                    remedy="save input_ids[attention_mask == 1] instead, or give the text",
+                )
 
     def digest(self) -> str:
         """Of the tokens, so that it is the same for any path and any form of them."""
@@ -126,6 +147,18 @@ class Stream:
         if self.entry and self.entry["empty"]:
             lines.append(f"  left out records with no text: {self.entry['empty']:,}")
         return "\n".join(lines)
+
+
+def _sampled(shard: Shard) -> np.ndarray:
+    blocks = spread(shard.tokens, _MASK_BLOCKS, _DIGEST_TOKENS)
+    return np.concatenate([shard.read(start, count) for start, count in blocks])
+
+
+def _has_zeros(mask: Path) -> bool:
+    try:
+        return not np.load(mask, mmap_mode="r").all()
+    except (ValueError, EOFError):  # a bare array, whose width is unknown
+        return False
 
 
 def _text_shard(path: Path) -> Shard | None:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import hub
+from jaxrig.data import declared, hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
 from jaxrig.paths import cache_dir, writable_dir, write_text
@@ -19,8 +20,9 @@ from jaxrig.paths import cache_dir, writable_dir, write_text
 MAIN = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
-_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")  # only copied
-_FILES = (MAIN, *_SETTINGS, *_TEMPLATES, *_OLDER_FILES)
+_ADDED = "added_tokens.json"
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # only copied
+_FILES = (MAIN, *_SETTINGS, *_TEMPLATES, _ADDED, *_OLDER_FILES)
 # A chat model's eos_token ends a turn. Its documents ended with another token in pretraining.
 _ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _ENDS_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]")
@@ -39,6 +41,7 @@ class Encoder(Protocol):
     dtype: np.dtype[Any]
     size: int
     description: str
+    end: int
 
     def encode(self, pieces: Sequence[Piece]) -> np.ndarray: ...
 
@@ -87,7 +90,26 @@ def _needed_files(config: Config) -> dict[str, Path]:
             f"{'='.join(named)} has no {MAIN}, so text cannot be turned into its tokens",
             remedy=f"set data.tokenizer to a hub id or a {MAIN}, or give token files{convert}",
         )
-    return {name: files[name] for name in (MAIN, *_SETTINGS) if name in files}
+    return files
+
+
+def _settings(files: dict[str, Path]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in _SETTINGS:
+        if name in files:
+            settings |= {k: v for k, v in _read_json(files[name]).items() if v is not None}
+    return settings
+
+
+def _missing_tokens(files: dict[str, Path]) -> list[tuple[int | None, dict[str, Any]]]:
+    older = _read_json(files[_ADDED]) if _ADDED in files else {}
+    try:
+        return declared.missing(_read_json(files[MAIN]), _settings(files), older)
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        raise UsageError(
+            f"the added tokens of {files[MAIN].parent} cannot be read: {error}",
+            remedy="load the tokenizer in Transformers, and save_pretrained",
+        ) from None
 
 
 def digest(config: Config) -> str:
@@ -95,13 +117,15 @@ def digest(config: Config) -> str:
     files = _needed_files(config)
     if not files:
         return "bytes"
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files.values())).hexdigest()[:16]
+    parts = [files[name].read_bytes() for name in (MAIN, *_SETTINGS) if name in files]
+    parts += [json.dumps(token).encode() for token in _missing_tokens(files)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(
             f"{path} is not a tokenizer's JSON file: {error}",
             remedy=f"give a {MAIN}, or its folder; in a Git clone, run `git lfs pull`",
@@ -117,6 +141,7 @@ class Bytes:
     dtype: np.dtype[Any] = np.dtype(np.uint8)
     size = 256
     description = "UTF-8 bytes; a zero byte ends each record"
+    end = _BYTE_SEPARATOR[0]
 
     def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
         parts = [
@@ -131,23 +156,23 @@ class Subwords:
     """A tokenizer.json. Each document gets the tokenizer's own start, if any, and one end."""
 
     def __init__(self, files: dict[str, Path]) -> None:
-        self.tokenizer = _without_limits(files[MAIN])
-        settings: dict[str, Any] = {}
-        for name in _SETTINGS:
-            if name in files:
-                settings |= {k: v for k, v in _read_json(files[name]).items() if v is not None}
+        self.tokenizer = _loaded(files)
+        self.settings = settings = _settings(files)
         self.size = max(self.tokenizer.get_vocab().values()) + 1
         self.dtype: np.dtype[Any] = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
         self.start = self._start(settings)
         self.end = self._end(settings, files[MAIN])
-        start, end = self._spelled(self.start), self._spelled([self.end])
+        start, end = self.spelled(self.start), self.spelled([self.end])
         self.description = f"each document is {start}TEXT{end}"
         self.joint = end + start if self._can_join(end + start) else None
+        self._opens = re.compile(rf"(\s*({re.escape(start or end)}|{re.escape(end)}))+")
+        self._closes = re.compile(rf"(\s*{re.escape(end[::-1])})+")  # for a reversed text
+        self._end_text = end
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=special).ids)
 
-    def _spelled(self, ids: list[int]) -> str:
+    def spelled(self, ids: list[int]) -> str:
         return "".join(map(self.tokenizer.id_to_token, ids))
 
     def _known(self, *tokens: Any) -> int | None:
@@ -159,15 +184,15 @@ class Subwords:
         plain, framed = self._ids("a"), self._ids("a", special=True)
         if plain and plain[0] in framed[1:] and framed[0] != plain[0]:
             return framed[: framed.index(plain[0])]
-        first = self._known(_content(settings.get("bos_token")))
+        first = self._known(declared.content(settings.get("bos_token")))
         return [first] if settings.get("add_bos_token") and first is not None else []
 
     def _end(self, settings: dict[str, Any], path: Path) -> int:
-        stated = _content(settings.get("eos_token"))
+        stated = declared.content(settings.get("eos_token"))
         if stated in _ENDS_OF_TURN:
             end = self._known(*_ENDS_OF_TEXT, stated)
         else:
-            end = self._known(stated, *_ENDS_OF_TEXT, _content(settings.get("sep_token")))
+            end = self._known(stated, *_ENDS_OF_TEXT, declared.content(settings.get("sep_token")))
         if end is None:
             raise UsageError(
                 f"{path} has no end-of-text token that jaxrig knows ({', '.join(_ENDS_OF_TEXT)})",
@@ -185,7 +210,19 @@ class Subwords:
         apart = [n for text in samples for n in (*self._ids(text), self.end, *self.start)]
         return self._ids(joint.join(samples) + joint) == apart
 
+    def _unframed(self, piece: Piece) -> Piece:
+        """Without a start or an end that a text spells out, which would then come twice."""
+        texts = []
+        for text in piece.texts:
+            if piece.lead_in is None and (opening := self._opens.match(text)):
+                text = text[opening.end() :]
+            if piece.ends and text.rstrip().endswith(self._end_text):
+                text = self._closes.sub("", text[::-1], count=1)[::-1]
+            texts.append(text)
+        return piece._replace(texts=[text for text in texts if text] or [""])
+
     def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
+        pieces = [self._unframed(piece) for piece in pieces]
         if self.joint:
             pieces = [piece._replace(texts=[self.joint.join(piece.texts)]) for piece in pieces]
         texts = [(piece.lead_in or "") + text for piece in pieces for text in piece.texts]
@@ -205,26 +242,33 @@ class Subwords:
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
 
 
-def _content(token: Any) -> Any:
-    """Settings give a token as a string, or as an object."""
-    return token.get("content") if isinstance(token, dict) else token
-
-
 def _array(encoding: Any) -> np.ndarray:
     if hasattr(type(encoding), "ids_dlpack") and len(encoding):
         return np.from_dlpack(encoding.ids_dlpack)
     return np.array(encoding.ids, np.uint32)
 
 
-def _without_limits(path: Path) -> Any:
+def _loaded(files: dict[str, Path]) -> Any:
     """A saved tokenizer may truncate and pad, which would lose text and add filler."""
+    path, missing = files[MAIN], _missing_tokens(files)
     tokenizers = library("tokenizers", f"reading {path}")
     content = _read_json(path) | {"truncation": None, "padding": None}
     try:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # since 1.0
+        tokenizer.add_tokens([tokenizers.AddedToken(**token) for _, token in missing])
+        if hasattr(tokenizer, "compile"):  # since 1.0
+            tokenizer = tokenizer.compile()
     except Exception as error:  # before 1.0, the library raises Exception itself
         raise UsageError(
             f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can load: {error}",
             remedy=f"give the model's {MAIN}, or its folder",
         ) from None
+    for number, token in missing:
+        found = tokenizer.token_to_id(token["content"])
+        if number not in (None, found):
+            raise UsageError(
+                f"the added token {token['content']} has id {found} by {path}, and {number} by "
+                "the files beside it",
+                remedy="use the files that were saved together",
+            )
+    return tokenizer
