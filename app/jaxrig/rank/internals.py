@@ -10,7 +10,7 @@ NEEDED = {
     "jax._src.xla_bridge:_default_backend": "to check that the backend is the planned one",
     "jax._src.lib:_jax.make_gloo_tcp_collectives": "to tell CPU ranks where to listen",
     "jax._src.distributed:initialize": "to let a script call it a second time",
-    "jax._src.distributed:global_state.client": "to compare the ranks' cache keys",
+    "jax._src.distributed:global_state.client": "to compare cache keys and tell of faults",
     "jax._src.distributed:global_state.preemption_sync_manager": "to let a script save on SIGTERM",
     "jax._src.lib:_jax.create_preemption_sync_manager": "to let a script save on SIGTERM",
     "jax._src.lib:xla_client.get_topology_for_devices": "to compare the ranks' cache keys",

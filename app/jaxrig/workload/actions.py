@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.config.schema import Config
+from jaxrig.data.batch import Batch
 from jaxrig.workload import protocol
 
 if TYPE_CHECKING:  # Orbax takes seconds to import
@@ -38,6 +39,7 @@ class Saving(Action):
         self.checkpoints, self.every = checkpoints, every
 
     def is_due(self, step: int) -> bool:
+        self.checkpoints.check()
         return step % self.every == 0
 
     def run(self, step: int, state: Any) -> dict[str, float]:
@@ -64,8 +66,15 @@ class Validation(Action):
         return step % self.every == 0 or step in (1, self.last_step)
 
     def run(self, step: int, state: Any) -> dict[str, float]:
-        losses = [self.loss(state, jax.tree.map(_placed, self.shapes, b)) for b in self.batches]
-        return {"val_loss": statistics.fmean(map(float, losses))}
+        losses, counts = [], []
+        for batch in self.batches:
+            shapes, count = self.shapes, 1
+            if isinstance(batch, Batch):  # its loss is a mean over its own counted tokens
+                like = jax.tree.leaves(self.shapes)[0]
+                shapes, count = jax.tree.map(lambda _, like=like: like, batch), int(batch.count())
+            losses.append(self.loss(state, jax.tree.map(_placed, shapes, batch)))
+            counts.append(count)
+        return {"val_loss": statistics.fmean(map(float, losses), counts)}
 
 
 def _placed(training: jax.ShapeDtypeStruct, leaf: Any) -> jax.Array:

@@ -3,13 +3,16 @@
     jaxrig.json     the format version, and the model that the checkpoints belong to
     100/            step 100, as Orbax writes it: state/ and data/
     100.damaged/    a step that did not load, set aside
-    jaxrig.source/  the config and tokenizer that the model came with, for `jaxrig export`
+    jaxrig.source/  the config and tokenizer that the model came with, for `jaxrig export`;
+                    a later run that has other ones keeps them in a folder inside
     .jaxrig.lock    locked by the rank that writes here
+    .jaxrig.steps   locked while an export reads a step, and while steps are removed
 
 Users keep their own things here too, so nothing counts as a step by its name alone.
 """
 
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -30,6 +33,7 @@ MANIFEST = "jaxrig.json"
 SOURCE = "jaxrig.source"
 STATE, DATA = "state", "data"  # the two items of a step
 
+_STEPS_LOCK = ".jaxrig.steps"
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a killed job take a moment to go
 _OTHER_NAME = "-jaxrig"  # follows a step's number where the user has a folder of that name
 _STEP = re.compile(rf"([1-9][0-9]*)(?:{_OTHER_NAME})?")
@@ -81,21 +85,87 @@ def with_its_order(config: Config) -> Config:
     return replace(config, data=replace(config.data, order=record.get("order", "strided")))
 
 
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {path.name: path for path in sorted(folder.glob("[!.]*")) if path.is_file()}
+
+
+def source_of(folder: Path, record: dict[str, Any]) -> dict[str, Path]:
+    """The files that the step with this record was trained with."""
+    place = record.get("source", SOURCE)
+    return {} if place is None else _files_in(folder / place)
+
+
+def keep_source(folder: Path, files: dict[str, bytes]) -> str | None:
+    """Those of the earlier steps stay as they are. Returns the place, for a step's record."""
+    place = SOURCE
+    if not steps(folder):
+        shutil.rmtree(folder / SOURCE, ignore_errors=True)  # of a run whose save never finished
+    elif files != {name: path.read_bytes() for name, path in _files_in(folder / SOURCE).items()}:
+        place += f"/{hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]}"
+    for name, content in files.items():
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        paths.write_bytes(folder / place / name, content)
+    return place if files else None
+
+
+def keeping_steps(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """No job removes a step meanwhile."""
+    if not os.access(folder, os.W_OK):
+        return contextlib.nullcontext()
+    return folders.only_one(folder / _STEPS_LOCK, "exporting or removing these steps")
+
+
+def refuse_unreadable(folder: Path, step: Path | None = None) -> None:
+    """What this host cannot open may be whole. A closed step would not even be seen as one."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    try:
+        for path in folder.iterdir():
+            if _STEP.fullmatch(path.name) and path.is_dir():
+                os.listdir(path)
+        for inner, _, names in os.walk(step, onerror=fail) if step else ():
+            for name in names:
+                with open(os.path.join(inner, name), "rb") as file:
+                    file.read(1)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or step}: {error.strerror}",
+            remedy=f"make it readable for user {os.getuid()}, or run this as the folder's owner",
+        ) from None
+
+
 def name_for(folder: Path, step: int) -> str:
     return f"{step}{_OTHER_NAME}" if os.path.lexists(folder / str(step)) else str(step)
 
 
+def _remove(step: Path) -> None:
+    for name in _STEP_ENTRIES:
+        if (step / name).is_dir():
+            shutil.rmtree(step / name, ignore_errors=True)
+        else:
+            (step / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        step.rmdir()
+
+
 def prune(folder: Path, keep: int) -> None:
-    """Remove the oldest steps. What a user has put into one stays, and so does a linked one."""
-    own = [path for path in steps(folder).values() if not path.is_symlink()]
-    for path in own[:-keep]:
-        for name in _STEP_ENTRIES:
-            if (path / name).is_dir():
-                shutil.rmtree(path / name, ignore_errors=True)
-            else:
-                (path / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            path.rmdir()
+    """Remove the oldest steps. What a user has put into one stays, and so does a linked one.
+
+    During an export they all stay, until the next save.
+    """
+    old = [path for path in steps(folder).values() if not path.is_symlink()][:-keep]
+    lock = folders.take_lock(folder / _STEPS_LOCK) if old else None
+    if lock is None:
+        return
+    try:
+        for path in old:
+            _remove(path)
+    finally:
+        lock.release()
 
 
 def remove_unfinished(folder: Path) -> None:

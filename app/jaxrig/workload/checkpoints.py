@@ -4,9 +4,11 @@ Orbax writes and reads each step. Which steps exist, and which are removed, is d
 `checkpoint_folder`: Orbax's own manager takes any folder with a numeric name for a step.
 """
 
-import shutil
+import contextlib
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,13 @@ from etils import epath
 from filelock import BaseFileLock
 from jax.experimental import multihost_utils
 
-from jaxrig import paths
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
 from jaxrig.rank.channel import Fatal
-from jaxrig.workload import checkpoint_folder, protocol
+from jaxrig.workload import checkpoint_folder, no_room, protocol
 from jaxrig.workload.audit import audit
-from jaxrig.workload.checkpoint_folder import DATA, SOURCE, STATE
+from jaxrig.workload.checkpoint_folder import DATA, STATE
+from jaxrig.workload.inputs import Inputs, fix
 from jaxrig.workload.protocol import Workload, note
 
 _REASON_CHARACTERS = 200
@@ -56,8 +58,9 @@ def _set_aside(damaged: dict[Path, str]) -> None:
 
 
 class Checkpoints:
-    def __init__(self, config: Config, workload: Workload) -> None:
+    def __init__(self, config: Config, workload: Workload, inputs: Inputs | None = None) -> None:
         assert config.checkpoint.dir is not None
+        self._inputs = inputs or fix(workload, config)
         self.config, self.workload = config, workload
         self.folder = Path(config.checkpoint.dir).expanduser().absolute()
         self.shapes = _by_name(workload.state_shapes)
@@ -71,6 +74,8 @@ class Checkpoints:
         self._writer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(), timeout_secs=config.checkpoint.timeout_seconds
         )
+        no_room.keep_quiet()
+        self._is_full = False
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._infinite_by_design: frozenset[str] = frozenset()
@@ -83,17 +88,13 @@ class Checkpoints:
         checkpoint_folder.check_manifest(self.folder, identity)
         checkpoint_folder.write_identity(self.folder, identity)
         checkpoint_folder.remove_unfinished(self.folder)
-        self._copy_source_files()
 
-    def _copy_source_files(self) -> None:
-        """A resume that has none, on token files say, leaves those of the earlier run."""
-        files = self.workload.source_files() if hasattr(self.workload, "source_files") else {}
-        contents = {name: Path(path).read_bytes() for name, path in files.items()}
-        if not checkpoint_folder.steps(self.folder):
-            shutil.rmtree(self.folder / SOURCE, ignore_errors=True)  # of a run that never saved
-        for name, content in contents.items():
-            (self.folder / SOURCE).mkdir(exist_ok=True)
-            paths.write_bytes(self.folder / SOURCE / name, content)
+    @cached_property
+    def _source(self) -> str | None:
+        """Written at the first save, so that a run which saves nothing changes nothing."""
+        if not self._leads:
+            return None
+        return checkpoint_folder.keep_source(self.folder, self._inputs.files)
 
     def begin(self, state: Any) -> None:
         """Of a first state. A leaf that starts at infinity, as a best loss may, is meant so."""
@@ -145,13 +146,10 @@ class Checkpoints:
             remedy="restore the folder from a backup, or set checkpoint.dir to another folder",
         )
 
-    def _data_identity(self) -> dict[str, Any]:
-        return self.workload.data_identity() if hasattr(self.workload, "data_identity") else {}
-
     def _seek(self, record: dict[str, Any]) -> None:
         if not hasattr(self.workload, "seek"):
             return
-        then, now = record.get("data_identity", {}), self._data_identity()
+        then, now = record.get("data_identity", {}), self._inputs.data_identity
         changed = [
             f"{key} was {then[key]} and is {now[key]}"
             for key in now
@@ -163,8 +161,28 @@ class Checkpoints:
 
     def save(self, step: int, state: Any) -> None:
         """Returns once the state is copied to the host; the writing goes on behind the steps."""
-        if step <= self.saved:
-            return
+        if step > self.saved:
+            with self._minding_room(step):
+                self._save(step, state)
+
+    def check(self) -> None:
+        """Raise the fault of a save that has failed behind the steps."""
+        if self._saving is not None and self._saving.done():
+            self._wait()
+
+    @contextlib.contextmanager
+    def _minding_room(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            if not no_room.reason(error):
+                raise
+            self._is_full = True
+            checkpoint_folder.remove_unfinished(self.folder)
+            whole = max(checkpoint_folder.steps(self.folder), default=0)
+            raise no_room.message(error, step, self.folder, whole) from None
+
+    def _save(self, step: int, state: Any) -> None:
         leaves = _by_name(state)
         found = audit(leaves)
         self._wait()
@@ -174,7 +192,9 @@ class Checkpoints:
             "position": self.workload.position(step)
             if hasattr(self.workload, "position")
             else None,
-            "data_identity": self._data_identity(),
+            "data_identity": self._inputs.data_identity,
+            "inputs": self._inputs.record,
+            "source": self._source,
             "order": self.config.data.ordering,
             "checksums": found.checksums,
         }
@@ -199,7 +219,8 @@ class Checkpoints:
         while not saving.done() and time.monotonic() < deadline:
             wait([saving], _WAKE_SECONDS)
         try:
-            saving.result()
+            with self._minding_room(self.saved):
+                saving.result()
         except TimeoutError as error:
             raise Fatal(
                 f"saving step {self.saved} to {self.folder} took more than {limit} s",
@@ -208,6 +229,7 @@ class Checkpoints:
 
     def close(self) -> None:
         self._wait()
-        self._writer.close()
+        if not self._is_full:  # it would wait for ranks that have not met the fault
+            self._writer.close()
         if self._lock is not None:
             self._lock.release()

@@ -1,5 +1,6 @@
 """The step loop of a rank, for training and for a timed trial."""
 
+import contextlib
 import math
 import resource
 import statistics
@@ -15,14 +16,14 @@ from jax.experimental import multihost_utils
 
 from jaxrig import paths
 from jaxrig.config.schema import Config
+from jaxrig.errors import UsageError
 from jaxrig.rank import channel, profiler
 from jaxrig.rank.spec import RankSpec
-from jaxrig.workload import actions, checkpoint_folder, protocol
+from jaxrig.workload import actions, checkpoint_folder, feed, inputs, protocol
 from jaxrig.workload.actions import Action
 from jaxrig.workload.compile_clock import CompileClock
 from jaxrig.workload.programs import Programs
 
-_AHEAD = 2  # batches prepared, and steps dispatched, before they are needed
 _SETTLING_STEPS = 2  # before a profile
 _RECENT_STEPS = 1000
 
@@ -50,6 +51,7 @@ class Loop:
         self.config, self.run_dir = config, run_dir
         self.mesh = protocol.make_mesh(config, jax.devices())
         self.workload = protocol.build(config, self.mesh)
+        self.inputs = inputs.fix(self.workload, config)  # now, since a compile can take minutes
         self.actions: Sequence[Action] = ()
         self.stops_on_divergence = False
         self.seconds: deque[float] = deque(maxlen=max(_RECENT_STEPS, config.bench.steps))
@@ -127,12 +129,8 @@ class Loop:
 
     def steps(self, numbers: range, warmup: int = 0) -> Iterator[int]:
         """Yields each step once it is dispatched. The first `warmup` are left out of the timing."""
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as waiter:
-
-            def read(number: int) -> Future[Any]:
-                return reader.submit(protocol.device_batch, self.workload, number)
-
-            batches = deque(map(read, numbers[:_AHEAD]))
+        batches = feed.batches(self.workload, numbers, self.config.checkpoint.dir is not None)
+        with contextlib.closing(batches), ThreadPoolExecutor(1) as waiter:
             running: deque[Future[None]] = deque()
 
             def wait(leave: int) -> None:
@@ -143,15 +141,14 @@ class Loop:
             self._clock = time.perf_counter()
             try:
                 for index, number in enumerate(numbers):
-                    batches.extend(map(read, numbers[index + _AHEAD : index + _AHEAD + 1]))
-                    self.state, *results = self._program(self.state, batches.popleft().result())
+                    self.state, *results = self._program(self.state, next(batches))
                     steady = index >= warmup
                     if due := [action for action in self.actions if action.is_due(number)]:
                         wait(leave=0)
                         self._finish(number, results, steady, due)
                     else:
                         running.append(waiter.submit(self._finish, number, results, steady))
-                        wait(leave=_AHEAD)
+                        wait(leave=feed.AHEAD)
                     yield number
             finally:
                 wait(leave=0)
@@ -182,17 +179,24 @@ class Loop:
     def train(self, done: int, must_stop: Callable[[int], bool]) -> int:
         """From after step `done` to train.steps, or until `must_stop`. Returns the last step."""
         self.stops_on_divergence = True
+        unreadable = None
         try:
             schedule = self._schedule(range(done + 1, self.config.train.steps + 1))
-            for done in schedule:
-                if must_stop(done):
-                    schedule.close()  # waits for the steps under way, and checks their losses
+            try:
+                for done in schedule:
+                    if must_stop(done):
+                        schedule.close()  # waits for the steps under way, and checks their losses
+            except feed.Unreadable as error:
+                unreadable = error
             for action in self.actions:
                 action.end(done, self.state)
         except channel.Fatal:  # all ranks are here, so a save that is under way can still finish
             self._close_actions()
             raise
         self._close_actions()
+        if unreadable:
+            saved = f"step {done}" if done and self.config.checkpoint.dir else None
+            raise UsageError(unreadable.cause, saved=saved, **unreadable.details)
         return done
 
     def _close_actions(self) -> None:
@@ -214,7 +218,7 @@ def _resume(loop: Loop) -> int:
     """Give the loop its first state and its saving. Returns the step of that state."""
     from jaxrig.workload.checkpoints import Checkpoints  # Orbax takes seconds to import
 
-    checkpoints = Checkpoints(loop.config, loop.workload)
+    checkpoints = Checkpoints(loop.config, loop.workload, loop.inputs)
     if checkpoints.saved:
         loop.state = checkpoints.restore()
     else:

@@ -31,6 +31,7 @@ class Workload(Protocol):
         metrics(state, batch)      `step`, with a dict of scalars as a third result
         evaluate(state, batch)     a loss, on each batch of validation_batches()
         position(step), seek(step, position), data_identity()
+        fix_inputs()               a record that all ranks must share, and each checkpoint keeps
         source_files()             files to keep beside the checkpoints
     """
 
