@@ -133,3 +133,23 @@ def test_a_size_cannot_be_overridden_and_fine_tuning_has_a_rate_of_its_own(tmp_p
     )
     with pytest.raises(UsageError, match=r"model\.layers=7, but .* has 2"):
         config_of(*words, "model.layers=7")
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    tensors = models.weights("llama")
+    table = tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    lazy = weights(tmp_path, "llama", tensors).tree()["embed"]["embedding"]
+    np.testing.assert_array_equal(lazy[slice(None), slice(None)], table)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_refused_by_name_beside_its_model_and_alone(tmp_path, name):
+    models.write_model(tmp_path / "model", "llama")
+    for folder in (tmp_path / "model", tmp_path):
+        (folder / name).write_text("{}")
+        with pytest.raises(UsageError, match=f"LoRA.*{name}"):
+            config_of(f"model.pretrained={folder}")
+
+
+def test_a_model_from_scratch_states_the_context_that_it_was_trained_with():
+    assert config_json.described(TINY, "fp32", None, 2304)["max_position_embeddings"] == 2304

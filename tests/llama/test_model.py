@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxrig.llama import fp8
-from jaxrig.workload import protocol
+from jaxrig.workload import actions, protocol
 from jaxrig.workload.transformer import Transformer
 from support import ROOT, SMALL
 from support.devices import build, loss_and_gradients
@@ -236,3 +236,26 @@ def test_data_goes_on_where_it_stopped_under_another_global_batch():
     after.seek(3, before.position(3))
     everything = (slice(None), slice(None))
     np.testing.assert_array_equal(after.batch(4)[everything], before.batch(4)[everything][:4])
+
+
+def test_the_rate_reaches_its_peak_after_the_warm_up_and_a_tenth_at_the_end_of_the_decay():
+    class Watched(Transformer):
+        def optimizer_for(self, learning_rate):
+            self.rates = [float(learning_rate(count)) for count in range(22)]
+            return super().optimizer_for(learning_rate)
+
+    plain = workload("train.learning_rate=1", "train.warmup_steps=8", "train.decay_steps=20")
+    rates = Watched(plain.config, plain.mesh).rates
+    assert [rates[n] for n in (0, 7, 14, 20, 21)] == pytest.approx([1 / 8, 1, 0.55, 0.1, 0.1])
+
+
+def test_the_validation_loss_counts_each_sequence_once_whatever_the_batch(params, tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 256, 5 * 16 + 1)
+    np.save(tmp_path / "v.npy", tokens)
+    rows = np.stack([tokens[first : first + 17] for first in range(0, 80, 16)])
+    logits = np.stack([reference_logits(params, row[:-1]) for row in rows])
+    picked = np.take_along_axis(logits, rows[:, 1:, None], axis=-1)[..., 0]
+    expected = (np.log(np.exp(logits).sum(-1)) - picked).mean()
+    model = workload(f"data.validation={tmp_path / 'v.npy'}", "train.batch_per_device=2", devices=2)
+    (validation,) = actions.validation(model.config, model, model.mesh)
+    assert validation.run(1, {"params": params})["val_loss"] == pytest.approx(expected, abs=1e-5)

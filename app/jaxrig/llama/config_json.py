@@ -35,6 +35,8 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}  # if none is stated
+_ADAPTER = "adapter_config.json"
 _SIZES = {
     "vocab": "vocab_size",
     "width": "hidden_size",
@@ -129,7 +131,21 @@ def _keys(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def folder_of(pretrained: str) -> Path:
-    return hub.fetch(pretrained, [CONFIG], "model.pretrained")
+    folder = hub.fetch(pretrained, [CONFIG, _ADAPTER], "model.pretrained")
+    adapter = sorted([*folder.glob(_ADAPTER), *folder.glob("adapter_model.*")])
+    if adapter:
+        raise UsageError(
+            f"model.pretrained={pretrained} holds an adapter, such as LoRA's ({adapter[0].name}), "
+            "which jaxrig does not apply",
+            remedy="merge it into its model (PEFT's merge_and_unload, then save_pretrained to a "
+            "new folder), or name the model without it",
+        )
+    return folder
+
+
+def context_of(source: dict[str, Any]) -> int:
+    stated = source.get("max_position_embeddings")
+    return stated if isinstance(stated, int) else _CONTEXTS[source["model_type"]]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -140,7 +156,7 @@ def read_json(path: Path) -> dict[str, Any]:
             f"there is no {path.name} in {path.parent}",
             remedy="give a model in Transformers' format, as save_pretrained writes it",
         ) from None
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}", remedy="download it again") from None
 
 
@@ -182,11 +198,7 @@ def _family(model: ModelConfig) -> str:
     return "mistral" if model.window or model.width % model.heads else "llama"
 
 
-def described(model: ModelConfig, dtype: str, source: dict[str, Any] | None) -> dict[str, Any]:
-    """The config.json of an export. `source` is the one that the model came with, if any."""
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), PRECISIONS[dtype].dtype)
-    if source is not None:
-        return source | dtypes
+def _from_scratch(model: ModelConfig) -> dict[str, Any]:
     family = _family(model)
     config = {
         "model_type": family,
@@ -197,16 +209,33 @@ def described(model: ModelConfig, dtype: str, source: dict[str, Any] | None) -> 
         "hidden_act": "silu",
         "rms_norm_eps": model.norm_epsilon,
         "tie_word_embeddings": model.tied,
-        "rope_theta": model.rope_theta,  # the old spelling, which every version reads
         "bos_token_id": None,
         "eos_token_id": None,
     }
     if model.rope_scaling:
-        config["rope_scaling"] = {"rope_type": "llama3", **asdict(model.rope_scaling)}
         longest = model.rope_scaling.original_max_position_embeddings * model.rope_scaling.factor
         config["max_position_embeddings"] = int(longest)
     if family != "llama":
         config["sliding_window"] = model.window
     if family in ("qwen2", "qwen3"):
         config |= {"use_sliding_window": model.window is not None, "max_window_layers": 0}
-    return config | dtypes
+    return config
+
+
+def _both_ropes(model: ModelConfig) -> dict[str, Any]:
+    """Transformers 4 reads only the first two keys, and 5 writes only the third."""
+    scaling = model.rope_scaling and {"rope_type": "llama3", **asdict(model.rope_scaling)}
+    parameters = {"rope_type": "default", **(scaling or {}), "rope_theta": model.rope_theta}
+    return {"rope_theta": model.rope_theta, "rope_scaling": scaling, "rope_parameters": parameters}
+
+
+def described(
+    model: ModelConfig, dtype: str, source: dict[str, Any] | None, context: int | None = None
+) -> dict[str, Any]:
+    """The config.json of an export. `source` is the one that the model came with, if any, and
+    `context` the longest sequence that it was trained on."""
+    config = (source or _from_scratch(model)) | _both_ropes(model)
+    known = context_of(source) if source else config.get("max_position_embeddings", 0)
+    if known or context:
+        config["max_position_embeddings"] = max(known, context or 0)
+    return config | dict.fromkeys(("dtype", "torch_dtype"), PRECISIONS[dtype].dtype)

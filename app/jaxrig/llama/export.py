@@ -25,13 +25,15 @@ from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.folders import read_record, refuse_foreign
-from jaxrig.llama import config_json
-from jaxrig.llama.pretrained import INDEX, WEIGHTS
+from jaxrig.llama import config_json, description, inputs
+from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
+from jaxrig.report import units
 from jaxrig.workload import checkpoint_folder
-from jaxrig.workload.checkpoint_folder import DATA, SOURCE, STATE
+from jaxrig.workload.checkpoint_folder import DATA, STATE
 
 EXPORT_FORMAT = 1
 RECORD = "jaxrig-export.json"  # marks the folder as ours, and lists the files that are
+_UNFINISHED = ".jaxrig-export"  # opens the names of what an export has not yet moved in
 FILE_BYTES = 5 * 10**9  # the usual size of a shard on the hub, and the most that is read at once
 
 
@@ -89,11 +91,15 @@ def _tensors(step: Path, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]
 
 def _write_weights(step: Path, model: ModelConfig, dtype: str, out: Path) -> None:
     save_file = library("safetensors.numpy", "jaxrig export").save_file
+    cannot_write = library("safetensors", "jaxrig export").SafetensorError
     shards: list[list[str]] = []
     waiting: dict[str, np.ndarray] = {}
 
     def flush() -> None:
-        save_file(waiting, out / str(len(shards)), metadata={"format": "pt"})
+        try:
+            save_file(waiting, out / str(len(shards)), metadata={"format": "pt"})
+        except cannot_write as error:
+            raise OSError(0, str(error)) from None
         shards.append(list(waiting))
         waiting.clear()
 
@@ -119,14 +125,6 @@ def _write_weights(step: Path, model: ModelConfig, dtype: str, out: Path) -> Non
     paths.write_json(out / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def _write_description(folder: Path, model: ModelConfig, dtype: str, out: Path) -> None:
-    for path in (folder / SOURCE).glob("*"):
-        shutil.copyfile(path, out / path.name)
-    config = out / config_json.CONFIG
-    source = config_json.read_json(config) if config.exists() else None
-    paths.write_json(config, config_json.described(model, dtype, source))
-
-
 def _earlier_export(out: Path) -> list[str]:
     """The files that a new export replaces. Any other model in the folder is the user's."""
     record = read_record(out / RECORD, "format", "files")
@@ -150,6 +148,63 @@ def _move_in(ready: Path, out: Path, earlier: list[str], step: int) -> None:
     paths.write_json(out / RECORD, record)
 
 
+def _refuse_the_base(out: Path, record: dict[str, Any], source: dict[str, Path]) -> None:
+    """An earlier export may be the model that this run started from."""
+    theirs, weights = out / config_json.CONFIG, sorted(out.glob("model*.safetensors"))
+    if not weights or config_json.CONFIG not in source:
+        return
+    if "base" not in record:
+        same = theirs.exists() and theirs.read_bytes() == source[config_json.CONFIG].read_bytes()
+    elif os.path.isdir(record["base_folder"] or ""):
+        same = out.samefile(record["base_folder"])
+    else:  # it has moved, or a container saw it elsewhere
+        same = digest_of(weights) == record["base"]
+    if same:
+        raise UsageError(
+            f"{out} holds the model that the run started from, and an export would replace it",
+            remedy="set export.dir to another folder",
+        )
+
+
+def _remove_unfinished(out: Path) -> None:
+    for path in out.glob(f"{_UNFINISHED}*"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _export_step(config: Config, model: ModelConfig, step: int, path: Path, out: Path) -> None:
+    saved = checkpoint_folder.record_of(path)
+    if not saved:
+        raise _Damaged("its record does not load")
+    record, source = inputs.recorded(saved), checkpoint_folder.source_of(path.parent, saved)
+    _refuse_the_base(out, record, source)
+    earlier = _earlier_export(out)
+    _remove_unfinished(out)
+    with tempfile.TemporaryDirectory(dir=out, prefix=f"{_UNFINISHED}-") as name:
+        description.write(Path(name), model, config.export.dtype, source, record)
+        _write_weights(path, model, config.export.dtype, Path(name))
+        _move_in(Path(name), out, earlier, step)
+
+
+def _export_newest(config: Config, model: ModelConfig, folder: Path, out: Path) -> int:
+    failed: set[int] = set()
+    while left := checkpoint_folder.steps(folder).keys() - failed:
+        step = max(left)
+        failed.add(step)
+        path = checkpoint_folder.steps(folder).get(step)
+        try:
+            if path is not None:
+                _export_step(config, model, step, path, out)
+                return step
+        except _Damaged as damage:
+            checkpoint_folder.refuse_unreadable(folder, path)
+            if step in checkpoint_folder.steps(folder):  # or else its job has pruned it
+                warn(f"checkpoint {path} is damaged ({damage})")
+    raise UsageError(f"every checkpoint in {folder} is damaged", remedy="restore it from a backup")
+
+
 def export(config: Config) -> Path:
     """Of the newest step that is whole. Returns the folder."""
     if config.checkpoint.dir is None or config.export.dir is None:
@@ -158,25 +213,24 @@ def export(config: Config) -> Path:
             remedy="jaxrig export checkpoint.dir=outputs/ft export.dir=outputs/hf",
         )
     folder = Path(config.checkpoint.dir).expanduser().absolute()
-    steps = checkpoint_folder.steps(folder) if folder.is_dir() else {}
-    if not steps:
+    checkpoint_folder.refuse_unreadable(folder)
+    if not folder.is_dir() or not checkpoint_folder.steps(folder):
         raise UsageError(
             f"there is no checkpoint in {folder}", remedy="give the checkpoint.dir of a run"
         )
     model, dtype = _model(folder, config), config.export.dtype
     out = paths.writable_dir(config.export.dir, "export.dir")
-    earlier = _earlier_export(out)
-    for step, path in reversed(steps.items()):
-        with tempfile.TemporaryDirectory(dir=out, prefix=".jaxrig-export-") as name:
-            _write_description(folder, model, dtype, Path(name))
-            try:
-                _write_weights(path, model, dtype, Path(name))
-            except _Damaged as damage:
-                warn(f"checkpoint {path} is damaged ({damage})")
-                continue
-            _move_in(Path(name), out, earlier, step)
-        say(f"exported step {step}: {model.parameters:,} parameters in {dtype}")
-        if not (out / "tokenizer.json").exists():
-            say("note: the run had no tokenizer, so the export has none")
-        return out
-    raise UsageError(f"every checkpoint in {folder} is damaged", remedy="restore it from a backup")
+    try:
+        with checkpoint_folder.keeping_steps(folder):
+            step = _export_newest(config, model, folder, out)
+    except OSError as error:
+        size = units.size(model.parameters * PRECISIONS[dtype].bytes)
+        raise UsageError(
+            f"cannot write the export, of {size}, to {out}: {error.strerror}",
+            file=error.filename and str(error.filename),
+            remedy="free space, set export.dir to another disk, or halve it: export.dtype=bf16",
+        ) from None
+    say(f"exported step {step}: {model.parameters:,} parameters in {dtype}")
+    if not (out / "tokenizer.json").exists():
+        say("note: the run had no tokenizer, so the export has none")
+    return out

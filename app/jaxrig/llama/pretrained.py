@@ -1,6 +1,7 @@
 """The weights of `model.pretrained`, read a share at a time. Needs no JAX."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +10,21 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
 
+from jaxrig import paths
 from jaxrig.config import parameters
 from jaxrig.config.model import ModelConfig
 from jaxrig.config.parameters import Parameter
 from jaxrig.data import hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
+from jaxrig.folders import read_record, stamps
 from jaxrig.llama import config_json
 
 KEY = "model.pretrained"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+DESCRIPTIONS = (config_json.CONFIG, GENERATION)
+_DIGESTS_FORMAT = 1
 _FLOATS = ("F32", "BF16", "F16")
 _DERIVED = "rotary_emb.inv_freq"  # older files hold it, and Transformers computes it anew
 _COMPARED_ROWS = 4096  # at a time
@@ -57,9 +63,28 @@ def source_files(model: ModelConfig) -> list[Path]:
     """What an export needs of the model, beside its weights and its tokenizer."""
     if model.pretrained is None:
         return []
-    names = [config_json.CONFIG, "generation_config.json"]
-    folder = hub.fetch(model.pretrained, names, KEY)
-    return [folder / name for name in names if (folder / name).exists()]
+    folder = hub.fetch(model.pretrained, DESCRIPTIONS, KEY)
+    return [folder / name for name in DESCRIPTIONS if (folder / name).exists()]
+
+
+def digest_of(files: list[Path]) -> str:
+    """Of all tensors, however the files divide them. It is kept until one of the files changes."""
+    name = hashlib.sha256(repr(stamps(sorted(files))).encode()).hexdigest()[:24]
+    kept = paths.cache_dir() / "weights" / f"{name}.json"
+    if known := read_record(kept, "digest"):
+        return known["digest"]
+    digests = {}
+    for path in files:
+        with _opened(path) as file:
+            tensors = file.keys()
+        for tensor in tensors:
+            with _opened(path) as file:
+                digests[tensor] = hashlib.sha256(file.get_tensor(tensor).tobytes()).hexdigest()
+    digest = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        paths.write_json(kept, {"format": _DIGESTS_FORMAT, "digest": digest})
+    return digest
 
 
 class Weights:
@@ -76,7 +101,25 @@ class Weights:
                     tensor = file.get_slice(name)
                     self.files[name] = path
                     self.kinds[name] = (tensor.get_dtype(), tuple(tensor.get_shape()))
+        self.folder = config_json.folder_of(model.pretrained)
+        self._stamps = stamps(sorted({*self.files.values()}))
+        self._stored_as = {}
+        if model.tied and parameters.EMBEDDING not in self.files and parameters.HEAD in self.files:
+            self._stored_as[parameters.EMBEDDING] = parameters.HEAD
+            self.files[parameters.EMBEDDING] = self.files.pop(parameters.HEAD)
+            self.kinds[parameters.EMBEDDING] = self.kinds.pop(parameters.HEAD)
         self._check()
+
+    def digest(self) -> str:
+        return digest_of(sorted({*self.files.values()}))
+
+    def check_unchanged(self) -> None:
+        """Since they were opened, so that what was read is what the digest stands for."""
+        if stamps(sorted({*self.files.values()})) != self._stamps:
+            raise UsageError(
+                f"the weights of {KEY}={self.model.pretrained} changed while the run started",
+                remedy="run it again once they are written",
+            )
 
     def _mismatch(self, what: str) -> UsageError:
         return UsageError(
@@ -112,7 +155,7 @@ class Weights:
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         with _opened(self.files[name]) as file:
-            return file.get_slice(name)[index]
+            return file.get_slice(self._stored_as.get(name, name))[index]
 
     def tree(self) -> dict[str, Any]:
         """Our parameters, each as a `Lazy`."""

@@ -113,6 +113,23 @@ class LlamaSizing(Sizing):
             **choices.memory_facts(config, memory_bytes),
         }
 
+    def notes(self, config: Config) -> list[str]:
+        model, train, notes = config.model, config.train, []
+        if model.pretrained is not None:
+            source = config_json.folder_of(model.pretrained) / config_json.CONFIG
+            context = config_json.context_of(config_json.read_json(source))
+            if train.seq_len > context:
+                notes.append(
+                    f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
+                    f"{context} tokens: it has never seen such positions, and must learn them"
+                )
+        if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:
+            notes.append(
+                f"train.decay_steps={train.decay_steps} ends within the warm-up of "
+                f"{train.warmup_steps} steps, so the rate falls to a tenth right after it"
+            )
+        return notes
+
     def ways_to_fit(self, config: Config, peak_bytes: int, limit_bytes: float) -> list[str]:
         return choices.ways_to_fit(config, peak_bytes, limit_bytes)
 
@@ -122,10 +139,8 @@ class LlamaSizing(Sizing):
 
     def prepare(self, config: Config) -> None:
         from jaxrig.data import corpus  # NumPy is slow to import, and a script needs none
-        from jaxrig.llama import pretrained
+        from jaxrig.llama.inputs import Inputs
 
         with _hub_variables(config):
             corpus.prepare(config)  # first: a slip in data.path should not wait for a download
-            if config.model.pretrained is not None:
-                pretrained.Weights(config.model).check_tied()
-                pretrained.source_files(config.model)
+            Inputs(config).check()

@@ -6,6 +6,7 @@
     llama/gradients.py     one device's loss and gradients, over the microbatches
     llama/forward.py       embedding, layers and head; the layer itself is in layers.py
     llama/sharding.py      where each weight lives, by the table in config/parameters.py
+    llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
 """
 
 from functools import cached_property, partial
@@ -21,10 +22,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
-from jaxrig.data.tokenizer import tokenizer_files
-from jaxrig.llama import pretrained
+from jaxrig.data.batch import Batch
 from jaxrig.llama.forward import Forward
 from jaxrig.llama.gradients import Gradients, Rows
+from jaxrig.llama.inputs import Inputs
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.sharding import BATCH, Placement, is_matrix, split_axes
 from jaxrig.llama.sizing import LlamaSizing
@@ -38,7 +39,9 @@ def _learning_rate(train: TrainConfig, count: Any) -> jax.Array:
     """After `count` updates. It never depends on train.steps, so a run can be resumed with more."""
     rate = train.learning_rate * jnp.minimum(1, (count + 1) / max(train.warmup_steps, 1))
     if train.decay_steps is not None:
-        rate *= optax.cosine_decay_schedule(1.0, train.decay_steps, alpha=_FINAL_RATE)(count)
+        steps = max(train.decay_steps - train.warmup_steps, 1)
+        cosine = optax.cosine_decay_schedule(1.0, steps, alpha=_FINAL_RATE)
+        rate *= cosine(jnp.maximum(count - train.warmup_steps, 0))
     return rate
 
 
@@ -151,43 +154,49 @@ class Transformer:
     def load(self) -> State | None:
         if self.config.model.pretrained is None:
             return None
-        weights = pretrained.Weights(self.config.model).tree()
-        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights)
+        weights = self._inputs.weights
+        assert weights is not None
+        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights.tree())
+        weights.check_unchanged()
         moments = protocol.shardings(self.state_shapes["optimizer"])
         return {
             "params": params,
             "optimizer": jax.jit(self.optimizer.init, out_shardings=moments)(params),
         }
 
-    def validation_batches(self) -> list[np.ndarray]:
-        """Whole microbatches. Data too short for the last one is read again from its start."""
-        held_out = data.open_validation(self.config)
+    def validation_batches(self) -> list[Any]:
+        """Whole microbatches. The rows that fill the last one do not count."""
+        held_out = self._inputs.validation
         if held_out is None:
             return []
         rows = self.rows // self.config.train.accumulate
         wanted = min(held_out.windows, self.config.train.eval_sequences)
-        return [
-            np.stack([held_out.sequence(n % held_out.windows) for n in range(first, first + rows)])
-            for first in range(0, wanted, rows)
-        ]
+        inherited = type(self).evaluate is Transformer.evaluate
+        takes_weights = inherited and self.forward is self._own_forward
+        batches = []
+        for first in range(0, wanted, rows):
+            numbers = np.arange(first, first + rows)
+            batch: Any = np.stack([held_out.sequence(int(n) % wanted) for n in numbers])
+            if wanted % rows and takes_weights:
+                batch = Batch.of(batch).of_rows(numbers < wanted)
+            batches.append(batch)
+        return batches
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self.config)
+
+    def fix_inputs(self) -> dict[str, Any]:
+        return self._inputs.record()
 
     def data_identity(self) -> dict[str, Any]:
-        return self._data_identity
+        return self._inputs.identity
 
     def source_files(self) -> dict[str, Path]:
-        files = [*pretrained.source_files(self.config.model), *tokenizer_files(self.config)]
-        return {path.name: path for path in files}
-
-    @cached_property
-    def _data_identity(self) -> dict[str, Any]:
-        return data.identity(self.config)
-
-    @cached_property
-    def _corpus(self) -> data.Corpus:
-        return data.open_corpus(self.config)
+        return self._inputs.source_files()
 
     def batch(self, step: int) -> data.Rows:
-        return data.Rows(self._corpus, self.position(step - 1), self.rows)
+        return data.Rows(self._inputs.training, self.position(step - 1), self.rows)
 
     def position(self, step: int) -> int:
         """How many sequences have been read when `step` is done."""

@@ -1,0 +1,68 @@
+"""The files of an export beside its weights, so that Transformers 4 and 5 read it alike."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+from jaxrig import paths
+from jaxrig.config.model import ModelConfig
+from jaxrig.data import tokenizer
+from jaxrig.errors import UsageError
+from jaxrig.llama import config_json
+from jaxrig.llama.pretrained import GENERATION
+
+_AS_IT_IS = "PreTrainedTokenizerFast"  # both versions take tokenizer.json unchanged for this class
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return config_json.read_json(path) if path.exists() else {}
+
+
+def _listed(ids: Any) -> list[int]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _write_tokenizer_settings(path: Path, words: tokenizer.Subwords) -> None:
+    stated = _read(path)
+    settings = dict(stated)
+    if settings.get("tokenizer_class") in (None, "TokenizersBackend"):  # the latter is 5's alone
+        settings["tokenizer_class"] = _AS_IT_IS
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if isinstance(settings.get("extra_special_tokens"), list):  # 4 fails on a list there
+        extra = settings.pop("extra_special_tokens")
+        settings["additional_special_tokens"] = settings.get("additional_special_tokens") or extra
+    if not words.settings.get("eos_token"):
+        settings["eos_token"] = words.spelled([words.end])
+    if settings != stated:
+        paths.write_json(path, settings)
+
+
+def write(
+    out: Path, model: ModelConfig, dtype: str, source: dict[str, Path], inputs: dict[str, Any]
+) -> None:
+    """`source` and `inputs` are the files and the record of the step that is exported."""
+    for name, path in source.items():
+        shutil.copyfile(path, out / name)
+    came_with = _read(out / config_json.CONFIG) or None
+    config = config_json.described(model, dtype, came_with, inputs.get("context"))
+    ends = inputs.get("end_tokens", [])
+    if tokenizer.MAIN in source:
+        with contextlib.suppress(UsageError):  # a run on token files never had to load it
+            words = tokenizer.Subwords(source)
+            ends = ends or [words.end]
+            if came_with is None and words.start:
+                config["bos_token_id"] = words.start[0]
+            _write_tokenizer_settings(out / "tokenizer_config.json", words)
+
+    generation = _read(out / GENERATION)
+    stops = [*_listed(generation.get("eos_token_id")), *_listed(config.get("eos_token_id")), *ends]
+    stops = list(dict.fromkeys(stops))
+    if stops:
+        stop = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+        config |= stop
+        generation = generation or {"bos_token_id": config.get("bos_token_id")}
+        paths.write_json(out / GENERATION, generation | stop)
+    paths.write_json(out / config_json.CONFIG, config)

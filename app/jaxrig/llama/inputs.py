@@ -1,0 +1,146 @@
+"""The built-in model's inputs, opened once, and their record in each checkpoint. Needs no JAX.
+
+A record tells of the whole life of its weights, so a resumed run's builds on the one before:
+
+    format        1
+    base          the digest of the pretrained weights that the first run began with, or null
+    base_name     model.pretrained, as it was given
+    base_folder   where that was
+    data          what gives a position in the data its meaning, the tokenizer included
+    validation    the digest of data.validation, or null
+    trained       by the digest of each data.path so far, how many of its first tokens were in use
+    end_tokens    the ids that were put at the ends of texts
+    context       the longest train.seq_len
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxrig.config.schema import Config
+from jaxrig.data import corpus
+from jaxrig.data.tokenizer import tokenizer_files
+from jaxrig.errors import UsageError, say, warn
+from jaxrig.llama import config_json, pretrained
+from jaxrig.workload import checkpoint_folder
+
+INPUTS_FORMAT = 1
+_BASE_KEYS = ("base", "base_name", "base_folder")
+
+
+def recorded(step: dict[str, Any]) -> dict[str, Any]:
+    """Of a step's record. One from before format 1 gives what it can, and has no `base`."""
+    if inputs := step.get("inputs"):
+        if inputs.get("format", INPUTS_FORMAT) > INPUTS_FORMAT:
+            raise UsageError(
+                f"the checkpoint records its inputs in format {inputs['format']}, and this jaxrig "
+                f"reads {INPUTS_FORMAT}",
+                remedy="upgrade jaxrig",
+            )
+        return inputs
+    data, trained = step.get("data_identity", {}), {}
+    if counted := re.match(r"(\d+) tokens", str(data.get("data.path"))):
+        seq_len, share = data["train.seq_len"], data["data.held_out"]
+        windows = (int(counted[1]) - 1) // seq_len
+        held_out = max(1, int(share * windows)) if share else 0
+        trained[data["data.path"]] = (windows - held_out) * seq_len
+    return {"data": data, "trained": trained, "context": data.get("train.seq_len")}
+
+
+class Inputs:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._step = checkpoint_folder.newest_record(config)
+        self._earlier = recorded(self._step)
+        self._earlier_files: dict[str, Path] = {}
+        if self._step:
+            folder = Path(str(config.checkpoint.dir)).expanduser()
+            self._earlier_files = checkpoint_folder.source_of(folder, self._step)
+        self.training = corpus.open_corpus(config)
+        self.validation = corpus.validation_of(config, self.training, self._trained_before)
+        self.identity = corpus.identity(config, self.training)
+        self.weights = pretrained.Weights(config.model) if config.model.pretrained else None
+
+    @property
+    def _trained_before(self) -> dict[str, int]:
+        return self._earlier.get("trained", {})
+
+    def _refuse_base(self, began_with: str) -> UsageError:
+        return UsageError(
+            f"the run in {self.config.checkpoint.dir} began with {began_with}, and "
+            f"model.pretrained={self.config.model.pretrained} is another model",
+            remedy="set checkpoint.dir to a new folder, or resume with the same model",
+        )
+
+    def _base(self) -> dict[str, Any]:
+        if self.weights is None:
+            known = "base" in self._earlier or config_json.CONFIG not in self._earlier_files
+            return {key: self._earlier.get(key) for key in _BASE_KEYS} if known else {}
+        name, digest = self.config.model.pretrained, self.weights.digest()
+        if self._earlier.get("base", digest) is None:
+            raise self._refuse_base("random weights")
+        if self._earlier.get("base", digest) != digest:
+            raise self._refuse_base(f"the weights that {self._earlier['base_name']} had then")
+        if self._step and "base" not in self._earlier:  # its config.json is all that tells
+            then = self._earlier_files.get(config_json.CONFIG)
+            if then is None:
+                raise self._refuse_base("random weights")
+            if then.read_bytes() != (self.weights.folder / config_json.CONFIG).read_bytes():
+                raise self._refuse_base(f"the model of {then}")
+        return {"base": digest, "base_name": name, "base_folder": str(self.weights.folder)}
+
+    def record(self) -> dict[str, Any]:
+        trained, ends = dict(self._trained_before), []
+        if isinstance(self.training, corpus.Files):
+            digest, entry = self.identity["data.path"], self.training.stream.entry
+            in_use = self.training.windows * self.training.seq_len
+            trained[digest] = max(trained.get(digest, 0), in_use)
+            ends = entry["end_tokens"] if entry else []
+        then = self._earlier.get("data", {}).get("data.tokenizer")
+        ids_mean_the_same = then is None or self.identity["data.tokenizer"] in (then, None)
+        if ids_mean_the_same:
+            ends = sorted({*ends, *self._earlier.get("end_tokens", [])})
+        scored = self.validation.stream if self.config.data.validation and self.validation else None
+        return {
+            "format": INPUTS_FORMAT,
+            **self._base(),
+            "data": self.identity,
+            "validation": scored and scored.digest(),
+            "trained": trained,
+            "end_tokens": ends,
+            "context": max(self.config.train.seq_len, self._earlier.get("context") or 0),
+        }
+
+    def source_files(self) -> dict[str, Path]:
+        """A resume that names no model, or that reads token files, keeps the earlier run's."""
+        earlier, config = self._earlier_files, self.config
+        model = {name: path for name, path in earlier.items() if name in pretrained.DESCRIPTIONS}
+        tokenizer = {name: path for name, path in earlier.items() if name not in model}
+        if self.weights is not None:
+            model = {path.name: path for path in pretrained.source_files(config.model)}
+        tokenizes = self.identity["data.tokenizer"] is not None
+        if tokenizes or config.data.tokenizer or not tokenizer:
+            tokenizer = {path.name: path for path in tokenizer_files(config)}
+        return model | tokenizer
+
+    def check(self) -> None:
+        """In the launcher: refuse what a rank would, and say what a resume cannot know."""
+        record = self.record()
+        self.source_files()
+        if self.weights is not None:
+            self.weights.check_tied()
+        if not self._step:
+            return
+        if self.weights is not None and "base" not in self._earlier:
+            say(
+                f"note: step {self._step['step']} does not record its pretrained weights, and "
+                f"model.pretrained={self.config.model.pretrained} is taken to be the same"
+            )
+        if self.validation is None:
+            return
+        if record["validation"] in self._trained_before:
+            warn("data.validation was trained on earlier, so the validation loss will be too low")
+        elif self._earlier.get("data", {}).get("data.path") != self.identity["data.path"]:
+            warn(
+                "earlier steps had other data: if it held the validation text, val_loss is too low"
+            )
