@@ -213,8 +213,9 @@ def test_json_that_python_will_not_parse_is_refused_with_its_line(
 
 
 @pytest.mark.processes
-def test_four_gigabytes_in_a_small_gzip_are_refused_within_two(cli):
-    members = [gzip.compress(b'{"text": "'), *[gzip.compress(b"a" * 2**24)] * 2**8]
+@pytest.mark.parametrize(("start", "filler"), [(b'{"text": "', b"aaaa"), (b'{"a": [', b"{}, ")])
+def test_four_gigabytes_in_a_small_gzip_are_refused_within_two(cli, start, filler):
+    members = [gzip.compress(start), *[gzip.compress(filler * 2**22)] * 2**8]
     (cli.folder / "a.jsonl.gz").write_bytes(b"".join(members))
     job = cli.start("data.path=a.jsonl.gz", under=("prlimit", f"--data={2**31}"))
     job.finish(60).refused("which is the limit")

@@ -18,6 +18,7 @@ from jaxrig.text import BLOCK, head, open_bytes, open_text
 
 DEFAULT_FIELD = "text"
 MOST_CHARACTERS = 1 << 27  # of one record, which is held in memory whole; a long novel has 2**22
+_MOST_PARTS = 1 << 22  # of one record: an empty one takes 25 times its text in memory
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")  # files joined by cat have marks in the middle
 _LONGEST_LITERAL = 16  # a JSON error this near to the end of a block may be the block's fault
 _DELIMITERS = ",;\t|"
@@ -135,6 +136,12 @@ class _JsonValues:
         begun = len(self.buffer) - self.end
         if begun > MOST_CHARACTERS:
             raise _too_long(self.place())
+        if sum(self.buffer.count(mark, self.end) for mark in "[{") > _MOST_PARTS:
+            raise UsageError(
+                f"{self.place()} has a record of more than {_MOST_PARTS:,} objects and lists, "
+                "which is the limit",
+                remedy="write one record a line",
+            )
         more = self.file.read(min(max(BLOCK, begun), MOST_CHARACTERS + 1 - begun))
         if more:
             self.lines_before += self.buffer.count("\n", 0, self.end)
