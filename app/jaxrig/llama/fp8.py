@@ -56,6 +56,8 @@ def dequantize(x8: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """`x` as an operand of the pattern above."""
     scale = checkpoint_name(scale_for(jnp.abs(x).max(), dtype), SCALE)
+    # The scale needs a pass of its own. Without this, XLA hands `x` to the second pass in fp32.
+    x, scale = jax.lax.optimization_barrier((x, scale))
     # cuBLAS also needs a transposed copy. Unless the first is pinned row by row, XLA carries that
     # transposition up into the norms and the residual stream, and then copies those back.
     x8 = with_layout_constraint(quantize(x, scale, dtype), _BY_ROWS)
