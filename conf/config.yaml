@@ -74,21 +74,22 @@ launch:
 
 train:
   steps: 200 # the last step; a resumed run goes on to it
+  epochs: null # passes over the data, in place of steps; it may be a fraction
   batch_per_device: 2 # sequences; the global batch is this x devices x accumulate
   seq_len: 4096 # tokens per sequence
   seed: 0 # of the first weights and of the data's order
   learning_rate: 3.0e-4 # AdamW's, after the warm-up
   warmup_steps: 20 # over which the learning rate rises from 0
-  decay_steps: null # cosine decay to a tenth over this many steps; default: constant
+  decay_steps: null # after the warm-up, a cosine falls to a tenth at this step; default: constant
   weight_decay: 0.1 # of the matrices
   clip_norm: 1.0 # 0: no clipping
   accumulate: 1 # microbatches per step
   global_batch: null # sequences per step; it sets accumulate
   eval_every: null # steps between validation losses; 0: never; default: 100, where there is such data
-  eval_sequences: 64 # at most this many are scored, rounded up to whole microbatches
+  eval_sequences: 64 # at most this many sequences or conversations are scored
 
 data:
-  path: null # a file, folder or glob of documents or tokens; default: Python's library source
+  path: null # a file, folder or glob of documents, conversations or tokens; default: Python's library source
   synthetic: false # random tokens
   dtype: auto # of the tokens in .bin files that have no header or index
   tokenizer: null # a hub id, a folder or a tokenizer.json; default: the pretrained model's, else bytes
@@ -96,6 +97,16 @@ data:
   validation: null # like path
   held_out: null # the share of data.path kept for validation; default: 0.01 where one is needed
   order: null # of each epoch: shuffled or strided; default: that of the checkpoint, else shuffled
+  loss: null # the tokens that count: answers or all; default: answers for conversations
+  chat_template: null # a Jinja file; default: the tokenizer's
+  isolate: null # attention and positions stop at the ends of documents; default: for conversations
+  conversations: false # found from data.path; set it to plan for conversations with no data at hand
+
+lora:
+  rank: null # turns LoRA on: only an adapter of this rank is trained, at a default rate of 2e-4
+  alpha: null # the adapter counts alpha / rank times; default: twice the rank
+  targets: null # of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj; default: all
+  base: null # the frozen matrices: bf16, int8 or fp8; default: bf16, or fp8 under precision=fp8
 
 checkpoint:
   dir: null # save here, and resume from here
@@ -106,6 +117,7 @@ checkpoint:
 export:
   dir: null # where `jaxrig export` writes the Hugging Face folder
   dtype: fp32 # or bf16, which is half the size but rounds small updates away
+  adapter: false # of a LoRA run: write an adapter for PEFT, and not the merged model
 
 target: # for plan and tune
   gpu: null # default: this host's GPU, else h100

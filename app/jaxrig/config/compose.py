@@ -18,7 +18,7 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxrig.config import experiment, groups, preset_source, secrets, typed
+from jaxrig.config import experiment, groups, lora, preset_source, secrets, typed
 from jaxrig.config.keys import keys
 from jaxrig.config.overrides import (
     ENV_PREFIX,
@@ -199,6 +199,14 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
         for name, value in option.overrides.items()
         for override in _of_preset(name, value)
     ]
+    if config.lora.rank:
+        preset += parse([f"train.learning_rate={lora.LEARNING_RATE}"])
+    given = {override.key for override in overrides if not override.filed}
+    if config.train.epochs and given >= {"train.steps", "train.epochs"}:
+        raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")
+    if "train.steps" in given and config.train.epochs:  # the epochs came from a file
+        overrides = merged(overrides, parse(["train.epochs=null"]))
+        config = _compose(overrides, generation, memory_bytes)
     if preset:
         config = _compose(merged(preset, overrides), generation, memory_bytes)
     if value_of(overrides, "model") == PRETRAINED and config.model.pretrained is None:

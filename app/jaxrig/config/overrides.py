@@ -27,6 +27,7 @@ TEXT_KEYS = (
     "data.validation",
     "data.tokenizer",
     "data.field",
+    "data.chat_template",
     "model.pretrained",
     "checkpoint.dir",
     "export.dir",

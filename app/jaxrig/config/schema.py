@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrig.config.axes import AXES
 from jaxrig.config.bounds import at_least, at_most, one_of
+from jaxrig.config.lora import LoraConfig
 from jaxrig.config.model import ModelConfig
 from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
 from jaxrig.errors import UsageError
@@ -16,6 +17,7 @@ TRANSFORMER = "jaxrig.workload.transformer.Transformer"
 MOST_HOSTS = 4096
 MOST_DEVICES_PER_HOST = 256
 MOST_DEVICES = 65536
+_MOST_EPOCHS = 10**9
 _LONGEST_SAVE_SECONDS = 7 * 24 * 3600
 
 
@@ -157,8 +159,13 @@ class TrainConfig:
     eval_sequences: int = 64
     accumulate: int = 1
     global_batch: int | None = None
+    epochs: float | None = None
 
     def __post_init__(self) -> None:
+        if self.epochs is not None and not 0 < self.epochs <= _MOST_EPOCHS:
+            raise UsageError(
+                f"train.epochs is {self.epochs}", remedy="give a number above 0, such as 2 or 0.5"
+            )
         at_least(1, "train", self, "steps", "batch_per_device", "seq_len", "decay_steps")
         at_least(0, "train", self, "eval_every")
         at_least(1, "train", self, "eval_sequences", "accumulate", "global_batch")
@@ -176,12 +183,21 @@ class DataConfig:
     validation: str | None = None
     held_out: float | None = None
     order: str | None = None
+    loss: str | None = None
+    chat_template: str | None = None
+    isolate: bool | None = None
+    conversations: bool = False
+
+    @property
+    def isolates(self) -> bool:
+        return self.conversations if self.isolate is None else self.isolate
 
     @property
     def ordering(self) -> str:
         return self.order or "shuffled"
 
     def __post_init__(self) -> None:
+        one_of("data.loss", self.loss or "all", "answers", "all")
         one_of("data.order", self.ordering, "shuffled", "strided")
         one_of("data.dtype", self.dtype, "auto", "uint8", "uint16", "uint32", "int32", "int64")
         if self.path is not None and self.synthetic:
@@ -209,6 +225,7 @@ class CheckpointConfig:
 class ExportConfig:
     dir: str | None = None
     dtype: str = "fp32"
+    adapter: bool = False
 
     def __post_init__(self) -> None:
         one_of("export.dtype", self.dtype, *COMPUTE_PRECISIONS)
@@ -306,6 +323,7 @@ class Config:
     profile: bool
     export: ExportConfig = ExportConfig()
     rewrite: RewriteConfig = RewriteConfig()
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     @property
     def builtin(self) -> bool:

@@ -71,6 +71,10 @@ class Sizing:
         """Warnings about the settled config."""
         return []
 
+    def memory_notes(self, config: Config, memory_bytes: int | None) -> list[str]:
+        """Warnings that it will not fit a device of that size."""
+        return []
+
     def ways_to_fit(self, config: Config, peak_bytes: int, limit_bytes: float) -> list[str]:
         """Overrides that should bring a compiled peak under the limit."""
         return []
@@ -81,6 +85,10 @@ class Sizing:
 
     def prepare(self, config: Config) -> None:
         """Fetch and check the files that the ranks will read. It runs before any of them starts."""
+
+    def with_length(self, config: Config) -> Config:
+        """The config with `train.steps` as `train.epochs` has it. It runs after `prepare`."""
+        return config
 
 
 def layer_sizes(config: Config, layer_parameters: int) -> dict[str, int]:
