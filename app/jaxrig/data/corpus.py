@@ -5,15 +5,19 @@ n and the seed, so every rank reads only its own rows and any number of ranks se
 A held-out share is the last windows of the stream, so it does not depend on how files divide it.
 """
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import tokenizer
+from jaxrig.data import chat_files, chats, files, packing, tokenizer
+from jaxrig.data.batch import Batch
+from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
 from jaxrig.data.order import ORDERS
+from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
 from jaxrig.errors import UsageError, say, warn
@@ -26,17 +30,21 @@ _VALIDATION_SEED = 0
 
 
 class Corpus(Protocol):
-    def sequence(self, number: int) -> np.ndarray:
-        """The seq_len + 1 tokens of the run's sequence `number`."""
+    def sequence(self, number: int) -> Any:
+        """The run's sequence `number`: seq_len + 1 tokens, or one row of a Batch."""
 
 
 class Synthetic:
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    def sequence(self, number: int) -> np.ndarray:
-        generator = np.random.default_rng([self.config.train.seed, number])
-        return generator.integers(self.config.model.vocab, size=self.config.train.seq_len + 1)
+    def sequence(self, number: int) -> Any:
+        generator, data = np.random.default_rng([self.config.train.seed, number]), self.config.data
+        tokens = generator.integers(self.config.model.vocab, size=self.config.train.seq_len + 1)
+        if data.conversations or data.isolates:  # for the same program as on real ones
+            whole = [(tokens, np.ones_like(tokens))]
+            return packing.packed_row(whole, self.config.train.seq_len, data.isolates)
+        return tokens
 
 
 class Windows:
@@ -47,11 +55,13 @@ class Windows:
     ) -> None:
         self.stream, self.first, self.windows, self.seed = stream, first, windows, seed
         self.seq_len, self._order = stream.config.train.seq_len, ORDERS[order]
+        self._end = _end_of_documents(stream) if stream.config.data.isolates else None
 
-    def sequence(self, number: int) -> np.ndarray:
+    def sequence(self, number: int) -> Any:
         epoch, index = divmod(number, self.windows)
         window = self.first + self._order(index, self.windows, self.seed, epoch)
-        return self.stream.read(window * self.seq_len, self.seq_len + 1)
+        tokens = self.stream.read(window * self.seq_len, self.seq_len + 1)
+        return tokens if self._end is None else packing.isolated_row(tokens, self._end)
 
 
 class Files(Windows):
@@ -65,6 +75,22 @@ class Files(Windows):
             stream, 0, windows - self.held_out, config.train.seed, config.data.ordering
         )
         self.vocab, self.shards, self.starts = config.model.vocab, stream.shards, stream.starts
+        self.in_use = self.windows * self.seq_len  # tokens, from the stream's start
+
+
+Training = Files | Conversations
+
+
+def _end_of_documents(stream: Stream) -> int:
+    has_tokenizer = tokenizer.source(stream.config) is not None
+    if stream.is_tokens and has_tokenizer:
+        return tokenizer.load(stream.config).end
+    if stream.entry and (has_tokenizer or READERS.keys() >= {*stream.found.kinds.values()}):
+        return stream.entry["end_tokens"][0]
+    raise UsageError(
+        f"data.isolate needs a token at the end of each document, and {stream.key} has none known",
+        remedy="set data.tokenizer, or give the documents as records, such as JSONL",
+    )
 
 
 def _count_windows(stream: Stream) -> int:
@@ -103,7 +129,18 @@ def _held_out_windows(config: Config, windows: int) -> int:
 
 
 def open_corpus(config: Config) -> Corpus:
-    return Synthetic(config) if config.data.synthetic else Files(config)
+    if config.data.synthetic:
+        return Synthetic(config)
+    if config.data.conversations and config.data.path is not None:
+        return Conversations(config, _held_out_share(config))
+    if config.data.conversations or config.data.loss == "answers" or config.data.chat_template:
+        Stream(config)  # a fault in the files comes first
+        raise UsageError(
+            f"the settings are for conversations, and data.path={config.data.path} holds none",
+            remedy="leave out data.loss, data.chat_template and data.conversations, or give "
+            "conversations (docs/fine-tuning.md)",
+        )
+    return Files(config)
 
 
 def has_validation(config: Config) -> bool:
@@ -113,16 +150,16 @@ def has_validation(config: Config) -> bool:
     return config.data.validation is not None or _held_out_share(config) > 0
 
 
-def open_validation(config: Config) -> Windows | None:
+def open_validation(config: Config) -> Windows | Packed | None:
     """None where there is no validation, or too little data for one that was not asked for."""
     if not has_validation(config):
         return None
-    return validation_of(config, None if config.data.validation else Files(config), {})
+    return validation_of(config, None if config.data.validation else open_corpus(config), {})
 
 
 def validation_of(
     config: Config, training: Corpus | None, trained: Mapping[str, int]
-) -> Windows | None:
+) -> Windows | Packed | None:
     """`trained` tells, by a stream's digest, how many of its first tokens earlier runs drew on.
 
     The order is fixed but spread, so that the first few sequences come from all over the data.
@@ -130,37 +167,59 @@ def validation_of(
     if not has_validation(config):
         return None
     if config.data.validation is not None:
-        stream = Stream(config, "data.validation")
-        return Windows(stream, 0, _count_windows(stream), _VALIDATION_SEED)
-    assert isinstance(training, Files)
+        return _validation_files(config)
+    assert isinstance(training, Training)
     if not training.held_out:
         return None
-    end = training.windows + training.held_out
-    unseen = -(-trained.get(training.stream.digest(), 0) // training.seq_len)
-    first = max(training.windows, unseen)
-    if first >= end:
-        raise UsageError(
-            f"the run in {config.checkpoint.dir} has already trained on the end of data.path, "
-            "which would now be held out for validation",
-            remedy="give other text as data.validation, or set train.eval_every=0",
-        )
-    return Windows(training.stream, first, end - first, _VALIDATION_SEED)
+    seen = trained.get(training.stream.digest(), 0)
+    if isinstance(training, Conversations):
+        if len(unseen := training.unseen(seen)):
+            return for_validation(training.stream, unseen)
+    else:
+        first = max(training.windows, math.ceil(seen / training.seq_len))
+        if count := max(training.windows + training.held_out - first, 0):
+            return Windows(training.stream, first, count, _VALIDATION_SEED)
+    raise UsageError(
+        f"the run in {config.checkpoint.dir} has already trained on the end of data.path, "
+        "which would now be held out for validation",
+        remedy="give other text as data.validation, or set train.eval_every=0",
+    )
+
+
+def _validation_files(config: Config) -> Windows | Packed:
+    key = "data.validation"
+    if files.are_conversations(config.data, key):
+        scored = Chats(replace(config, data=replace(config.data, conversations=True)), key)
+        scored.refuse_if_empty()
+        return for_validation(scored, np.flatnonzero(scored.fits))
+    stream = Stream(config, key)
+    return Windows(stream, 0, _count_windows(stream), _VALIDATION_SEED)
+
+
+def _report(config: Config, training: Training) -> None:
+    if config.data.path is not None or training.stream.entry:
+        say(training.stream.report())
+    unit, count, kinds = "sequence", training.windows, training.stream.found.kinds
+    if isinstance(training, Conversations):
+        unit, count = "conversation", len(training.trained)
+        rows = f"{training.windows:,} rows of {training.seq_len}"
+        say(f"  packed into {rows}, {training.fill:.1%} full")
+    elif not config.data.field and chats.has_form(chat_files.first_record(kinds, None)):
+        say("  its records are conversations too: to train on their answers, set data.loss=answers")
+    if training.held_out:
+        total = count + training.held_out
+        say(f"validation: the last {training.held_out:,} of {total:,} {unit}s are held out")
+    elif _held_out_share(config):
+        say(f"validation: none, because the data has only one {unit}")
 
 
 def prepare(config: Config) -> None:
     """In the launcher, before any rank starts: tokenize, check, and say what will be read."""
-    trained = set()
-    if not config.data.synthetic:
-        training = Files(config)
+    trained, training = set(), open_corpus(config)
+    if isinstance(training, Training):
         training.stream.check()
         trained = {path.resolve() for path in training.stream.found.kinds}
-        if config.data.path is not None or training.stream.entry:
-            say(training.stream.report())
-        if training.held_out:
-            total = training.windows + training.held_out
-            say(f"validation: the last {training.held_out:,} of {total:,} sequences are held out")
-        elif _held_out_share(config):
-            say("validation: none, because the data has only one sequence")
+        _report(config, training)
     if config.data.validation is not None and (validation := open_validation(config)):
         validation.stream.check()
         say(validation.stream.report())
@@ -175,7 +234,7 @@ def identity(config: Config, training: Corpus | None = None) -> dict[str, Any]:
     path = tokens = None
     share = 0.0
     training = training or open_corpus(config)
-    if isinstance(training, Files):
+    if isinstance(training, Training):
         path = training.stream.digest()
         tokens = None if training.stream.is_tokens else tokenizer.digest(config)
         share = _held_out_share(config) if training.held_out else 0.0
@@ -190,14 +249,31 @@ def identity(config: Config, training: Corpus | None = None) -> dict[str, Any]:
     }
 
 
+def stacked(rows: list[Any]) -> Any:
+    """Sequences as one array, or as one Batch."""
+    if not isinstance(rows[0], Batch):
+        return np.stack(rows)
+    return Batch(*(None if part[0] is None else np.stack(part) for part in zip(*rows, strict=True)))
+
+
 @dataclass(frozen=True)
 class Rows:
-    """A global batch that reads only the rows it is asked for."""
+    """A global batch that reads only the rows it is asked for, and each only once."""
 
     corpus: Corpus
     first: int
     count: int
+    part: str | None = None  # of a Batch
+    _read: dict[range, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
         rows = range(self.first, self.first + self.count)[index[0]]
-        return np.stack([self.corpus.sequence(row) for row in rows])[:, index[1]]
+        if rows not in self._read:
+            self._read[rows] = stacked([self.corpus.sequence(row) for row in rows])
+        whole = self._read[rows]
+        return (getattr(whole, self.part) if self.part else whole)[:, index[1]]
+
+    def parts(self, like: Batch) -> Batch:
+        """One for each part that `like` has. They share what is read."""
+        named = like._asdict().items()
+        return Batch(*(None if x is None else replace(self, part=name) for name, x in named))

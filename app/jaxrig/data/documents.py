@@ -107,24 +107,27 @@ def _completed(path: Path, entry: Entry, encoder: Encoder) -> Entry | None:
     return entry
 
 
-def _store(path: Path, kinds: dict[Path, str], config: Config) -> Entry:
-    encoder = tokenizer.load(config)
-    # A pretrained model may lack rows for added tokens that no text has, so its ids are checked.
+def check_vocabulary(config: Config, encoder: Encoder) -> None:
+    """A pretrained model may lack rows for added tokens that no text has: its ids are checked."""
     if config.data.tokenizer and not config.model.pretrained and encoder.size > config.model.vocab:
         raise UsageError(
             f"data.tokenizer={config.data.tokenizer} has {encoder.size} tokens, more than the "
             f"model's vocabulary of {config.model.vocab}",
             remedy=f"set model.vocab={encoder.size}",
         )
+
+
+@contextlib.contextmanager
+def appearing_whole(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
+    """Where to write what becomes `path` at the end. Call it under the entry's lock."""
     for killed in path.parent.glob(f"{path.stem}.*.partial"):
         killed.unlink(missing_ok=True)
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
-        entry = write_tokens(partial, kinds, config.data.field, encoder)
+        yield partial
         partial.replace(path)
-        write_json(path.with_suffix(".json"), entry)
     except OSError as error:
-        if error.filename and Path(error.filename) in kinds:
+        if error.filename and Path(error.filename) in sources:
             raise
         raise UsageError(
             f"cannot write tokens to {path.parent}: {error.strerror}",
@@ -132,6 +135,14 @@ def _store(path: Path, kinds: dict[Path, str], config: Config) -> Entry:
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _store(path: Path, kinds: dict[Path, str], config: Config) -> Entry:
+    encoder = tokenizer.load(config)
+    check_vocabulary(config, encoder)
+    with appearing_whole(path, kinds) as partial:
+        entry = write_tokens(partial, kinds, config.data.field, encoder)
+    write_json(path.with_suffix(".json"), entry)
     return entry
 
 

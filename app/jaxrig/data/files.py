@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxrig import text
-from jaxrig.data import records
+from jaxrig.config.schema import DataConfig
+from jaxrig.data import chat_files, chats, records
 from jaxrig.errors import UsageError
 from jaxrig.folders import read_record
 
@@ -65,6 +66,21 @@ class Selection:
 
 def default_corpus() -> Selection:
     return Selection(dict.fromkeys(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), TEXT))
+
+
+def of_key(data: DataConfig, key: str) -> Selection:
+    """Those of data.path, without those that are scored, or those of data.validation."""
+    validation = None
+    if data.validation is not None and (data.path is not None or key != "data.path"):
+        validation = select(data.validation, "data.validation", data.field)
+    if key != "data.path" and validation:
+        return validation
+    return default_corpus() if data.path is None else select(data.path, key, data.field, validation)
+
+
+def are_conversations(data: DataConfig, key: str) -> bool:
+    record = chat_files.first_record(of_key(data, key).kinds, data.field)
+    return chat_files.are_conversations(record, data)
 
 
 def select(
@@ -174,8 +190,9 @@ def _kind(path: Path, text_field: str | None) -> str:
         return TOKENS
     opening = start.decode(text.encoding_of(start), "replace")
     opens_a_record = re.match(r'[\s\[]*\{\s*"', opening)
-    wanted = re.escape(json.dumps(text_field or records.DEFAULT_FIELD))
-    if opens_a_record and re.search(wanted + r"\s*:", opening, re.IGNORECASE):
+    names = [text_field] if text_field else [records.DEFAULT_FIELD, *chats.KEY_FIELDS]
+    wanted = "|".join(re.escape(json.dumps(name)) for name in names)
+    if opens_a_record and re.search(rf"({wanted})\s*:", opening, re.IGNORECASE):
         return "JSON"
     return kind
 
@@ -187,6 +204,8 @@ def _is_metadata(path: Path, text_field: str | None) -> bool:
     whole = read_record(path)
     if not whole:
         return path.read_bytes().strip() == b"{}"
+    if chats.has_form(chat_files.rows_of(whole, text_field)[0], text_field):
+        return False
     outer = text_field and text_field.partition(".")[0]
     rows = [row for row in records.unwrapped(whole, text_field) if isinstance(row, dict)]
     return not any(

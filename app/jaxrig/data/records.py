@@ -51,7 +51,7 @@ def _the_field(names: Iterable[str], field: str | None, place: str) -> str:
         f"{place} has no field {field or DEFAULT_FIELD!r}; its fields are {listed}",
         closest=closest(field or DEFAULT_FIELD, names),
         remedy="name the one to train on with data.field=NAME (join several into one first); "
-        "every record needs it, if only as null",
+        "every record needs it, if only as null. For conversations, see docs/fine-tuning.md",
     )
 
 
@@ -69,7 +69,7 @@ def _too_long(place: str) -> UsageError:
     )
 
 
-class _JsonValues:
+class JsonValues:
     """The values of a file, one at a time: lines, the items of an array, or indented objects."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
@@ -160,7 +160,7 @@ class _JsonValues:
 def json_texts(path: Path, field: str | None) -> Iterator[str | None]:
     wanted = field or DEFAULT_FIELD
     with open_text(path, newline="\n") as file:  # the quickest way to leave line ends alone
-        values = _JsonValues(path, file)
+        values = JsonValues(path, file)
         in_array = values.peek() == "["
         for number, value in enumerate(values):
             if type(value) is dict and type(text := value.get(wanted)) is str:
@@ -187,7 +187,7 @@ def unwrapped(whole: Any, field: str | None) -> list[Any]:
     return tables[0] if len(tables) == 1 else [whole]
 
 
-def _json_text(record: Any, field: str | None, values: _JsonValues) -> str | None:
+def _json_text(record: Any, field: str | None, values: JsonValues) -> str | None:
     if record is None or isinstance(record, str):
         return record
     if not isinstance(record, dict):
@@ -251,7 +251,8 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
     return min(headers, key=lambda found: found[1], default=(",", 0, max(first_rows, key=len)))
 
 
-def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
+def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's line, the header, and the row. `field` is a column that every row must have."""
     csv.field_size_limit(MOST_CHARACTERS)
     delimiter, above, header = _csv_header(path, field)
     if not header:
@@ -271,7 +272,7 @@ def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
                 if number > above and row != header and any(map(str.strip, row)):
                     if len(row) <= column or any(row[len(header) :]):
                         raise csv.Error(f"it has {len(row)} cells and the header {len(header)}")
-                    yield row[column]
+                    yield line, header, row
                 line = rows.line_num + 1
         except csv.Error as error:
             raise UsageError(
@@ -279,6 +280,20 @@ def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
                 remedy='put text that holds delimiters, quotes or line ends in "quotes", with '
                 "each quote doubled; if it is the last row, the file was cut short",
             ) from None
+
+
+def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
+    column = None
+    for _, header, row in csv_rows(path, field):
+        if column is None:
+            column = header.index(matching(header, field)[0])
+        yield row[column]
+
+
+def csv_names(path: Path, field: str | None) -> list[str]:
+    """The header that has the field, or else the first row."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    return _csv_header(path, field)[2]
 
 
 def _parquet_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:
@@ -309,7 +324,7 @@ def _arrow_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[s
             yield from batch.select(names).slice(first, _TABLE_ROWS).to_pylist()
 
 
-def _table_rows(path: Path, kind: str, choose: Columns) -> Iterator[dict[str, Any]]:
+def table_rows(path: Path, kind: str, choose: Columns) -> Iterator[dict[str, Any]]:
     arrow = library("pyarrow", f"reading {path}")
     try:
         with open_bytes(path) as file:
@@ -322,7 +337,7 @@ def _table_rows(path: Path, kind: str, choose: Columns) -> Iterator[dict[str, An
 
 
 def _table_texts(path: Path, field: str | None, kind: str) -> Iterator[str | None]:
-    for row in _table_rows(path, kind, lambda names: [_the_field(names, field, str(path))]):
+    for row in table_rows(path, kind, lambda names: [_the_field(names, field, str(path))]):
         ((name, text),) = row.items()
         if isinstance(text, bytes):  # older writers do not mark strings
             try:

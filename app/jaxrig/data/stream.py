@@ -23,12 +23,14 @@ _MASK_BLOCKS, _MASK_TOKENS = 4, 64
 
 
 class Stream:
+    """Of documents or token files. `conversations.Chats` is one of conversations."""
+
     def __init__(self, config: Config, key: str = "data.path") -> None:
         self.config, self.key = config, key
         self.pattern = config.data.path if key == "data.path" else config.data.validation
         self.entry: documents.Entry | None = None
         try:
-            self.found = self._select()
+            self.found = files.of_key(config.data, key)
             self.is_tokens = files.TOKENS in self.found.kinds.values()
             self.shards = [shard for shard in self._shards() if shard.tokens]
             self._held = [Held(shard, n < MOST_OPEN) for n, shard in enumerate(self.shards)]
@@ -41,15 +43,6 @@ class Stream:
         return UsageError(
             f"cannot read {error.filename}: {error.strerror}", remedy=f"check {self.key}"
         )
-
-    def _select(self) -> files.Selection:
-        data = self.config.data
-        if self.pattern is None:
-            return files.default_corpus()
-        validation = None
-        if self.key == "data.path" and data.validation is not None:
-            validation = files.select(data.validation, "data.validation", data.field)
-        return files.select(self.pattern, self.key, data.field, validation)
 
     def _shards(self) -> list[Shard]:
         kinds = self.found.kinds
@@ -83,17 +76,23 @@ class Stream:
             remedy = "give the input ids, not labels with masked places"
         elif model.pretrained:
             remedy = f"use the tokenizer of {model.pretrained}"
+        where = shard.path if shard.path in self.found.kinds else self.pattern
         raise UsageError(
-            f"{self.pattern if self.entry else shard.path} has token id {ids[first]} at position "
-            f"{start + first}, outside the model's vocabulary of {model.vocab}",
+            f"{where} has token id {ids[first]} at position {start + first}, outside the model's "
+            f"vocabulary of {model.vocab}",
             remedy=remedy + (", or check data.dtype" if self.is_tokens else ""),
         )
 
+    def end_tokens(self) -> list[int]:
+        """Those that jaxrig put at the ends of its texts."""
+        return self.entry["end_tokens"] if self.entry else []
+
     def check(self) -> None:
         """What is too slow for every rank. A rank still checks each id that it reads."""
-        if self.pattern is not None and not self.is_tokens and self.entry is None:
+        if self.pattern is not None and not self.is_tokens:
             for shard in self.shards:
-                documents.check_text(shard.path)
+                if shard.path in self.found.kinds:  # and not in the cache
+                    documents.check_text(shard.path)
         if self.is_tokens:
             self._check_masks()
         if self.config.model.vocab < 256 or any(s.dtype != np.uint8 for s in self.shards):
@@ -126,6 +125,10 @@ class Stream:
     def left_out(self) -> list[str]:
         return [f"{names}: {reason}" for reason, names in _grouped(self.found.left_out).items()]
 
+    def _file_lines(self, forms: dict[Path, str]) -> list[str]:
+        lines = [f"  read {names} ({form})" for form, names in _grouped(forms).items()]
+        return lines + [f"  left out {line}" for line in self.left_out()]
+
     def report(self) -> str:
         """What was read and how, and what was left out and why."""
         forms = {
@@ -141,9 +144,7 @@ class Stream:
             amount += f" of {count:,} document{'s' * (count != 1)}: {self.entry['description']}"
         if self.pattern is None:
             return f"{self.key}: Python's library source, {amount}"
-        lines = [f"{self.key}: {amount}"]
-        lines += [f"  read {names} ({form})" for form, names in _grouped(forms).items()]
-        lines += [f"  left out {line}" for line in self.left_out()]
+        lines = [f"{self.key}: {amount}", *self._file_lines(forms)]
         if self.entry and self.entry["empty"]:
             lines.append(f"  left out records with no text: {self.entry['empty']:,}")
         return "\n".join(lines)

@@ -19,10 +19,11 @@ from jaxrig.paths import cache_dir, writable_dir, write_text
 
 MAIN = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TEMPLATE = "chat_template.jinja"
+TEMPLATES = (TEMPLATE, "chat_template.json")
 _ADDED = "added_tokens.json"
 _OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # only copied
-_FILES = (MAIN, *_SETTINGS, *_TEMPLATES, _ADDED, *_OLDER_FILES)
+_FILES = (MAIN, *_SETTINGS, *TEMPLATES, _ADDED, *_OLDER_FILES)
 # A chat model's eos_token ends a turn. Its documents ended with another token in pretraining.
 _ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _ENDS_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]")
@@ -74,7 +75,7 @@ def tokenizer_files(config: Config) -> list[Path]:
 
 
 def _renamed(path: Path) -> Path:
-    content = json.dumps(_read_json(path))
+    content = json.dumps(read_json(path))
     copy = cache_dir() / "tokenizers" / hashlib.sha256(content.encode()).hexdigest()[:16] / MAIN
     if not copy.exists():
         writable_dir(copy.parent, "JAXRIG_CACHE_DIR")
@@ -82,7 +83,7 @@ def _renamed(path: Path) -> Path:
     return copy
 
 
-def _needed_files(config: Config) -> dict[str, Path]:
+def files_by_name(config: Config) -> dict[str, Path]:
     files = {path.name: path for path in tokenizer_files(config)}
     if (named := source(config)) and MAIN not in files:
         convert = "; Transformers' save_pretrained writes one from older files" if files else ""
@@ -97,14 +98,14 @@ def _settings(files: dict[str, Path]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in _SETTINGS:
         if name in files:
-            settings |= {k: v for k, v in _read_json(files[name]).items() if v is not None}
+            settings |= {k: v for k, v in read_json(files[name]).items() if v is not None}
     return settings
 
 
 def _missing_tokens(files: dict[str, Path]) -> list[tuple[int | None, dict[str, Any]]]:
-    older = _read_json(files[_ADDED]) if _ADDED in files else {}
+    older = read_json(files[_ADDED]) if _ADDED in files else {}
     try:
-        return declared.missing(_read_json(files[MAIN]), _settings(files), older)
+        return declared.missing(read_json(files[MAIN]), _settings(files), older)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise UsageError(
             f"the added tokens of {files[MAIN].parent} cannot be read: {error}",
@@ -114,7 +115,7 @@ def _missing_tokens(files: dict[str, Path]) -> list[tuple[int | None, dict[str, 
 
 def digest(config: Config) -> str:
     """A name for the tokenizer that changes with its content. It does not load the library."""
-    files = _needed_files(config)
+    files = files_by_name(config)
     if not files:
         return "bytes"
     parts = [files[name].read_bytes() for name in (MAIN, *_SETTINGS) if name in files]
@@ -122,7 +123,7 @@ def digest(config: Config) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
@@ -133,7 +134,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def load(config: Config) -> Encoder:
-    files = _needed_files(config)
+    files = files_by_name(config)
     return Subwords(files) if files else Bytes()
 
 
@@ -156,7 +157,7 @@ class Subwords:
     """A tokenizer.json. Each document gets the tokenizer's own start, if any, and one end."""
 
     def __init__(self, files: dict[str, Path]) -> None:
-        self.tokenizer = _loaded(files)
+        self.tokenizer, self._files = _loaded(files), files
         self.settings = settings = _settings(files)
         self.size = max(self.tokenizer.get_vocab().values()) + 1
         self.dtype: np.dtype[Any] = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
@@ -171,6 +172,17 @@ class Subwords:
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=special).ids)
+
+    def ids_of_each(self, texts: list[str]) -> list[np.ndarray]:
+        # Before 1.0, only the fast call spares the offsets of the tokens.
+        batch = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
+        return list(map(_array, batch(texts, add_special_tokens=False)))
+
+    def added(self) -> dict[str, int]:
+        """The tokens that are never split or merged, with their ids."""
+        listed = read_json(self._files[MAIN]).get("added_tokens") or []
+        tokens = [*listed, *(token for _, token in _missing_tokens(self._files))]
+        return {each["content"]: self.tokenizer.token_to_id(each["content"]) for each in tokens}
 
     def spelled(self, ids: list[int]) -> str:
         return "".join(map(self.tokenizer.id_to_token, ids))
@@ -226,17 +238,15 @@ class Subwords:
         if self.joint:
             pieces = [piece._replace(texts=[self.joint.join(piece.texts)]) for piece in pieces]
         texts = [(piece.lead_in or "") + text for piece in pieces for text in piece.texts]
-        # Before 1.0, only the fast call spares the offsets of the tokens.
-        batch = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
-        encodings = iter(batch(texts, add_special_tokens=False))
+        encoded = iter(self.ids_of_each(texts))
         start, end = np.array(self.start, self.dtype), np.array([self.end], self.dtype)
         parts = []
         for piece in pieces:
-            for encoding in itertools.islice(encodings, len(piece.texts)):
+            for ids in itertools.islice(encoded, len(piece.texts)):
                 if piece.lead_in is None:
-                    parts += [start, _array(encoding)]
+                    parts += [start, ids]
                 else:
-                    parts.append(_array(encoding)[len(self._ids(piece.lead_in)) :])
+                    parts.append(ids[len(self._ids(piece.lead_in)) :])
                 if piece.ends:
                     parts.append(end)
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
@@ -252,7 +262,7 @@ def _loaded(files: dict[str, Path]) -> Any:
     """A saved tokenizer may truncate and pad, which would lose text and add filler."""
     path, missing = files[MAIN], _missing_tokens(files)
     tokenizers = library("tokenizers", f"reading {path}")
-    content = _read_json(path) | {"truncation": None, "padding": None}
+    content = read_json(path) | {"truncation": None, "padding": None}
     try:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
         tokenizer.add_tokens([tokenizers.AddedToken(**token) for _, token in missing])

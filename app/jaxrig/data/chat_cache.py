@@ -1,0 +1,142 @@
+"""Conversations become tokens once, in the cache that documents use.
+
+NAME.bin       each token as a uint32: twice its id, and one more if it counts in the loss
+NAME.lengths   each conversation's number of tokens, as a uint32
+NAME.json      the Entry. It is written last, so the others are whole where it is found.
+"""
+
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import IO, TypedDict
+
+import numpy as np
+
+from jaxrig.config.schema import Config
+from jaxrig.data import chat_files, chat_template, chats, documents, tokenizer
+from jaxrig.data.answers import Answers, Marked
+from jaxrig.errors import UsageError, say
+from jaxrig.folders import only_one, read_record, stamps
+from jaxrig.paths import cache_dir, writable_dir, write_json
+
+FORMAT = 1
+DTYPE = np.dtype("<u4")
+MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
+_PROGRESS_SECONDS = 5
+_SHOWN_CHARACTERS = 1200
+_NO_ANSWER = "conversations with no answer, which are left out"
+_FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
+
+
+class Entry(TypedDict):
+    format: int
+    tokens: int
+    conversations: int
+    counted: int
+    end_tokens: list[int]
+    remarks: dict[str, int]
+    example: str  # the first conversation, with what counts in «marks»
+
+
+def _example(marked: Marked) -> str:
+    text = marked.text
+    for start, end in reversed(marked.spans):
+        text = f"{text[:start]}«{text[start:end]}»{text[end:]}"
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return text
+
+
+def _marked(record: object, config: Config, answers: Answers) -> Marked | None:
+    """None, and a remark, for one that is left out."""
+    chat = chats.Chat([], [], {}) if record is None else chats.chat_of(record, config.data.field)
+    if sum(len(str(message["content"])) for message in chat.messages) > MOST_CHARACTERS:
+        answers.remarks[_FAR_TOO_LONG] += 1
+        return None
+    everything = config.data.loss == "all"
+    marked = Marked("", [])
+    if chat.answers or (everything and chat.messages):
+        marked = answers.mark(chat)
+    if everything and marked.text:
+        return marked._replace(spans=[(0, len(marked.text))])
+    if not marked.spans:
+        answers.remarks[_NO_ANSWER] += 1
+        return None
+    return marked
+
+
+def _write(
+    kinds: dict[Path, str], config: Config, answers: Answers, tokens: IO[bytes], lengths: IO[bytes]
+) -> Entry:
+    entry = Entry(
+        format=FORMAT, tokens=0, conversations=0, counted=0, end_tokens=[], remarks={}, example=""
+    )
+    told = time.monotonic()
+    for path, kind in kinds.items():
+        for place, record in chat_files.read(path, kind, config.data.field):
+            try:
+                marked = _marked(record, config, answers)
+            except UsageError as error:
+                raise UsageError(f"{place()}: {error.cause}", **error.details) from None
+            if marked is None:
+                continue
+            ids, counted = answers.encode(marked)
+            tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
+            lengths.write(np.array([len(ids)], DTYPE).data)
+            entry["tokens"] += len(ids)
+            entry["counted"] += int(counted[1:].sum())
+            entry["conversations"] += 1
+            entry["example"] = entry["example"] or _example(marked)
+            if time.monotonic() - told > _PROGRESS_SECONDS:
+                told = time.monotonic()
+                say(f"tokenizing {path}: {entry['conversations']:,} conversations")
+    entry["end_tokens"], entry["remarks"] = sorted(answers.end_tokens), dict(answers.remarks)
+    return entry
+
+
+def _stored(path: Path) -> Entry | None:
+    entry = read_record(path.with_suffix(".json"), *Entry.__annotations__)
+    sizes = {".bin": entry.get("tokens"), ".lengths": entry.get("conversations")}
+    for suffix, count in sizes.items():
+        file = path.with_suffix(suffix)
+        if not file.exists() or file.stat().st_size / DTYPE.itemsize != count:
+            return None
+    return Entry(**entry)  # type: ignore[typeddict-item]
+
+
+def _store(path: Path, kinds: dict[Path, str], config: Config, texts: dict[str, str]) -> Entry:
+    words = tokenizer.Subwords(tokenizer.files_by_name(config))
+    documents.check_vocabulary(config, words)
+    answers = Answers(chat_template.Template(texts, words.settings), words)
+    with (
+        documents.appearing_whole(path, kinds) as tokens_path,
+        documents.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths_path,
+        tokens_path.open("wb") as tokens,
+        lengths_path.open("wb") as lengths,
+    ):
+        entry = _write(kinds, config, answers, tokens, lengths)
+        for file in (tokens, lengths):
+            file.flush()
+            os.fsync(file.fileno())
+    write_json(path.with_suffix(".json"), entry)
+    return entry
+
+
+def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
+    if tokenizer.source(config) is None:
+        raise UsageError(
+            f"{next(iter(kinds))} holds conversations, which need a tokenizer and a chat template",
+            remedy="set model.pretrained, or data.tokenizer",
+        )
+    texts, data = chat_template.sources(config), config.data
+    settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
+    key = json.dumps(["conversations", FORMAT, stamps(kinds), texts, settings], sort_keys=True)
+    path = cache_dir() / "tokens" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
+    entry = _stored(path)
+    if entry is None:
+        writable_dir(path.parent, "JAXRIG_CACHE_DIR")
+        with only_one(path.with_suffix(".lock"), "tokenizing these files"):
+            entry = _stored(path) or _store(path, kinds, config, texts)
+    return path, entry

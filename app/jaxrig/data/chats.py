@@ -1,0 +1,173 @@
+"""A record as a conversation, in the form that chat templates take. Four forms are read:
+
+{"messages": [{"role": ..., "content": ...}]}       OpenAI's and Transformers'
+{"conversations": [{"from": ..., "value": ...}]}    ShareGPT's
+{"prompt": ..., "completion": ...}                  each a text, or a list of messages
+{"instruction": ..., "input": ..., "output": ...}   Alpaca's
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jaxrig.errors import UsageError, closest
+
+LISTS = ("messages", "conversations", "conversation")
+_PAIRS = (("prompt", "completion"), ("instruction", "output"))
+KEY_FIELDS = (*LISTS, *(first for first, _ in _PAIRS))  # every record has one of these
+FIELDS = (*KEY_FIELDS, "completion", "output", "input", "system", "history", "tools")
+FIELDS += ("chat_template_kwargs",)
+MOST_MESSAGES = 1000  # the template runs twice for each answer, so the time goes with the square
+ASSISTANT = "assistant"
+_CALL = "function_call"  # ShareGPT's role for a tool call, whose value is the call as JSON
+_ROLES = {name: name for name in ("system", "developer", "user", ASSISTANT, "tool", "ipython")}
+_ROLES |= {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "observation": "tool"}
+_ROLES |= {_CALL: _CALL}
+_OURS = ("role", "from", "content", "value", "weight", "train")  # other keys go to the template
+
+
+class Chat(NamedTuple):
+    messages: list[dict[str, Any]]
+    answers: list[int]  # the messages that are to be learnt
+    variables: dict[str, Any]  # more for the template, such as the tools
+
+
+def _plain(names: Iterable[Any]) -> set[str]:
+    return {str(name).strip().lower() for name in names}
+
+
+def has_form(names: Iterable[Any], field: str | None = None) -> bool:
+    """Whether a record with these fields is a conversation. `field` may name its list."""
+    plain = _plain(names)
+    lists = _plain([field] if field else LISTS)
+    return bool(plain & lists) or any(plain.issuperset(pair) for pair in _PAIRS)
+
+
+def _decoded(value: Any, what: str, kind: type) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"{what} is text, and not JSON: {error}", remedy=f"give a {kind.__name__} there"
+            ) from None
+    if not isinstance(value, kind):
+        raise UsageError(
+            f"{what} holds {type(value).__name__}", remedy=f"give a {kind.__name__} there"
+        )
+    return value
+
+
+def _text(value: Any, what: str) -> str:
+    if value is None or value != value:  # NaN is how pandas writes a missing value
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if isinstance(value, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        if all(isinstance(part, str) for part in parts):
+            return "".join(map(str, parts))
+    raise UsageError(f"{what} is not text", remedy="give a string; images and sound are not read")
+
+
+def _role(given: Any, what: str) -> str:
+    name = str(given).strip().lower()
+    if name not in _ROLES:
+        raise UsageError(
+            f"{what} has no role" if given is None else f"{what} has the unknown role {given!r}",
+            closest=closest(name, _ROLES),
+            remedy="call it system, user, assistant or tool",
+        )
+    return _ROLES[name]
+
+
+def _message(given: Any, number: int) -> tuple[dict[str, Any], bool]:
+    """The message, and whether it is an answer to learn."""
+    what = f"message {number}"
+    if not isinstance(given, dict):
+        raise UsageError(f"{what} is no object", remedy='give {"role": ..., "content": ...}')
+    own = {key.lower(): value for key, value in given.items() if key.lower() in _OURS}
+    more = {k: v for k, v in given.items() if k.lower() not in _OURS and v not in (None, [])}
+    if not (own.keys() & {"content", "value"} or more.get("tool_calls")):
+        raise UsageError(f"{what} has no content", remedy='give {"role": ..., "content": ...}')
+    role = _role(own.get("role") or own.get("from"), what)
+    content = own.get("value") if own.get("content") is None else own["content"]
+    if role == _CALL:
+        call = {"type": "function", "function": _decoded(content, what, dict)}
+        role, content, more = ASSISTANT, "", more | {"tool_calls": [call]}
+    elif not (role in ("tool", "ipython") and isinstance(content, dict)):
+        content = _text(content, f"the content of {what}")
+    has_words = role == ASSISTANT and bool(str(content).strip() or more.get("tool_calls"))
+    is_wanted = own.get("weight") != 0 and own.get("train") is not False
+    return {"role": role, "content": content, **more}, has_words and is_wanted
+
+
+def _turns(value: Any, name: str, role: str) -> list[Any]:
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return value
+    return [{"role": role, "content": _text(value, f"the field {name!r}")}]
+
+
+def _alpaca(record: dict[str, Any]) -> list[Any]:
+    texts = [_text(record.get(name), f"the field {name!r}") for name in ("instruction", "input")]
+    pairs = [
+        *_decoded(record.get("history") or [], "the field 'history'", list),
+        ["\n\n".join(text for text in texts if text.strip()), record["output"]],
+    ]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UsageError(
+            "the field 'history' is no list of pairs", remedy="give [[question, answer]]"
+        )
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", ASSISTANT), pair, strict=True)
+    ]
+
+
+def _given(record: dict[str, Any], field: str | None) -> tuple[list[Any], int]:
+    """The messages as the record has them, and how many of them are its prompt."""
+    lists = [name for name in _plain([field] if field else LISTS) if name in record]
+    filled = sorted(name for name in lists if record[name])
+    if filled:
+        return _decoded(record[filled[0]], f"the field {filled[0]!r}", list), 0
+    if record.keys() >= {"prompt", "completion"}:
+        prompt = _turns(record["prompt"], "prompt", "user")
+        return prompt + _turns(record["completion"], "completion", ASSISTANT), len(prompt)
+    if record.keys() >= {"instruction", "output"}:
+        return _alpaca(record), 0
+    if lists:
+        return [], 0
+    raise UsageError(
+        f"this is no conversation; its fields are {', '.join(map(repr, list(record)[:12]))}",
+        remedy="give every record messages, conversations, prompt and completion, or "
+        "instruction and output",
+    )
+
+
+def chat_of(record: Any, field: str | None = None) -> Chat:
+    if not isinstance(record, dict):
+        raise UsageError(
+            f"it holds {type(record).__name__} where a record should be",
+            remedy='give objects such as {"messages": [...]}',
+        )
+    record = {str(name).strip().lower(): value for name, value in record.items()}
+    given, in_prompt = _given(record, field)
+    if len(given) > MOST_MESSAGES:
+        raise UsageError(
+            f"it has {len(given):,} messages, and the limit is {MOST_MESSAGES:,}",
+            remedy="split the conversation",
+        )
+    turns = [_message(each, number) for number, each in enumerate(given, 1)]
+    turns = [(message, learnt and n >= in_prompt) for n, (message, learnt) in enumerate(turns)]
+    system = _text(record.get("system"), "the field 'system'")
+    if system and turns and turns[0][0]["role"] != "system":
+        turns.insert(0, ({"role": "system", "content": system}, False))
+    variables = _decoded(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
+    if record.get("tools"):
+        variables = variables | {"tools": _decoded(record["tools"], "the field 'tools'", list)}
+    answers = [number for number, (_, learnt) in enumerate(turns) if learnt]
+    return Chat([message for message, _ in turns], answers, variables)

@@ -1,0 +1,121 @@
+"""Conversations for training and validation, packed whole into rows. Needs no JAX.
+
+The rows are a fixed function of the conversations' lengths, so all ranks make the same ones, and a
+place in the data is still a count of rows. Each epoch reads them in a new order.
+"""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from jaxrig.config.schema import Config
+from jaxrig.data import chat_cache, packing
+from jaxrig.data.batch import Batch
+from jaxrig.data.order import ORDERS
+from jaxrig.data.records import READERS
+from jaxrig.data.shards import Shard
+from jaxrig.data.stream import Stream
+from jaxrig.errors import UsageError
+
+
+class Chats(Stream):
+    """Its values are those of the cache: twice an id, and one more where that counts."""
+
+    def __init__(self, config: Config, key: str = "data.path") -> None:
+        super().__init__(config, key)
+        self.lengths = np.fromfile(self._path.with_suffix(".lengths"), chat_cache.DTYPE)
+        self.ends = np.cumsum(self.lengths, dtype=np.int64)
+        self.fits = (self.lengths > 1) & (self.lengths <= config.train.seq_len + 1)
+
+    def _shards(self) -> list[Shard]:
+        self.found.leave_out(
+            "not conversations", lambda path: self.found.kinds[path] not in READERS
+        )
+        self._path, self.chats = chat_cache.tokenized(self.found.kinds, self.config)
+        return [Shard(self._path, chat_cache.DTYPE, 0, self.chats["tokens"])]
+
+    def _check_ids(self, ids: np.ndarray, shard: Shard, start: int) -> None:
+        super()._check_ids(ids >> 1, shard, start)
+
+    def end_tokens(self) -> list[int]:
+        return self.chats["end_tokens"]
+
+    def conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and whether each counts."""
+        length = int(self.lengths[number])
+        values = self.read(int(self.ends[number]) - length, length)
+        return values >> 1, values & 1
+
+    def _remarks(self) -> list[str]:
+        remarks = [f"{what}: {count:,}" for what, count in self.chats["remarks"].items()]
+        if too_long := np.count_nonzero(self.lengths > self.config.train.seq_len + 1):
+            remarks.append(
+                f"conversations longer than a row, which are left out: {too_long:,}; "
+                f"train.seq_len={int(self.lengths.max()) // 2 * 2} takes them all"
+            )
+        return remarks
+
+    def refuse_if_empty(self) -> None:
+        if not self.fits.any():
+            raise UsageError(
+                f"{self.key}={self.pattern} has no conversation to use",
+                found="; ".join(self._remarks()),
+                remedy="give conversations with an assistant's answer, or raise train.seq_len",
+            )
+
+    def report(self) -> str:
+        chats = self.chats
+        lines = [
+            f"{self.key}: {self.tokens:,} tokens of {chats['conversations']:,} conversations; "
+            f"{chats['counted'] / self.tokens:.0%} of them count in the loss",
+            *self._file_lines(self.found.kinds),
+            *(f"  {remark}" for remark in self._remarks()),
+        ]
+        if self.key == "data.path":
+            lines += ["  the first, with what counts in «marks»:"]
+            lines += [textwrap.indent(chats["example"].rstrip(), "  | ", lambda _: True)]
+        return "\n".join(lines)
+
+
+class Packed:
+    """Those of the conversations `numbers` that fit a row."""
+
+    def __init__(self, stream: Chats, numbers: Any, seed: int, order: str) -> None:
+        self.stream, self.seed, self._order = stream, seed, ORDERS[order]
+        self.seq_len, numbers = stream.config.train.seq_len, np.asarray(numbers, np.int64)
+        numbers = numbers[stream.fits[numbers]]
+        places = stream.lengths[numbers] - 1
+        in_rows, self._starts = packing.pack(places, self.seq_len)
+        self.numbers, self.windows = numbers[in_rows], len(self._starts) - 1
+        self.fill = int(places.sum()) / max(self.windows * self.seq_len, 1)
+
+    def sequence(self, number: int) -> Batch:
+        epoch, index = divmod(number, self.windows)
+        row = self._order(index, self.windows, self.seed, epoch)
+        own = self.numbers[self._starts[row] : self._starts[row + 1]]
+        texts = list(map(self.stream.conversation, own))
+        return packing.packed_row(texts, self.seq_len, self.stream.config.data.isolates)
+
+
+class Conversations(Packed):
+    """Those of data.path that are for training. `share` of them, the last, are held out."""
+
+    def __init__(self, config: Config, share: float) -> None:
+        stream = Chats(config)
+        stream.refuse_if_empty()
+        usable = np.flatnonzero(stream.fits)
+        self.held_out = max(1, int(share * len(usable))) if share and len(usable) > 1 else 0
+        self.trained, self.rest = np.split(usable, [len(usable) - self.held_out])
+        super().__init__(stream, self.trained, config.train.seed, config.data.ordering)
+        self.in_use = int(stream.ends[self.trained[-1]])  # tokens, from the stream's start
+
+    def unseen(self, trained: int) -> np.ndarray:
+        """The held-out conversations after that many tokens."""
+        return self.rest[self.stream.ends[self.rest] > trained]
+
+
+def for_validation(stream: Chats, numbers: np.ndarray) -> Packed:
+    """train.eval_sequences of them, from all over. Which ones does not depend on the packing."""
+    wanted = min(len(numbers), stream.config.train.eval_sequences)
+    return Packed(stream, numbers[np.arange(wanted) * len(numbers) // wanted], 0, "strided")

@@ -1,0 +1,57 @@
+"""Whole conversations in rows of a fixed length, and such rows as a Batch."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxrig.data.batch import Batch
+
+
+def pack(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The items in the order of their rows, and where each row starts in that order.
+
+    The longest go first, each into the fullest row that takes it. Only the distinct amounts of
+    free room are searched, and there are at most `room` of those, so the time is linear.
+    """
+    row_of, rows = np.empty(len(lengths), np.int64), 0
+    amounts: list[int] = []
+    rows_with: defaultdict[int, list[int]] = defaultdict(list)
+    for item in np.argsort(-lengths.astype(np.int64), kind="stable"):
+        length = int(lengths[item])
+        place = bisect.bisect_left(amounts, length)
+        if place == len(amounts):
+            row, free, rows = rows, room, rows + 1
+        else:
+            free = amounts[place]
+            row = rows_with[free].pop()
+            if not rows_with[free]:
+                del amounts[place]
+        row_of[item], left = row, free - length
+        if left:
+            if not rows_with[left]:
+                bisect.insort(amounts, left)
+            rows_with[left].append(row)
+    starts = np.concatenate([[0], np.cumsum(np.bincount(row_of, minlength=rows))])
+    return np.argsort(row_of, kind="stable"), starts
+
+
+def packed_row(texts: Sequence[tuple[np.ndarray, np.ndarray]], room: int, isolate: bool) -> Batch:
+    """Of each text's ids and whether each counts. Its last token is only a target, and its first
+    only an input. The padding is segment 0."""
+    row, at = Batch(*np.zeros((len(Batch._fields), room), np.int32)), 0
+    for number, (ids, counted) in enumerate(texts, 1):
+        own = slice(at, at + len(ids) - 1)
+        row.tokens[own], row.targets[own], row.weights[own] = ids[:-1], ids[1:], counted[1:]
+        row.segments[own], row.positions[own] = number, np.arange(len(ids) - 1)
+        at = own.stop
+    return row if isolate else row._replace(segments=None, positions=None)
+
+
+def isolated_row(window: np.ndarray, end: int) -> Batch:
+    """Of seq_len + 1 tokens of a stream. Nothing predicts the token that follows an end."""
+    tokens, places = window[:-1], np.arange(len(window) - 1)
+    opens = np.concatenate([[True], tokens[:-1] == end])
+    positions = places - np.maximum.accumulate(np.where(opens, places, 0))
+    return Batch(tokens, window[1:], (tokens != end).astype(np.int32), np.cumsum(opens), positions)

@@ -1,0 +1,236 @@
+"""From files of conversations to packed rows."""
+
+import csv
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxrig.data import chats as forms
+from jaxrig.data import corpus, packing
+from jaxrig.data.conversations import Chats
+from jaxrig.errors import UsageError
+from jaxrig.llama.sizing import LlamaSizing
+from support import chats
+from support.tokenizer import write_tokenizer
+
+USER, ANSWER = {"role": "user", "content": "who?"}, {"role": "assistant", "content": "the cat"}
+PLAIN = {"messages": [USER, ANSWER]}
+
+
+@pytest.fixture
+def setup(tmp_path, configure):
+    def setup(records, family="qwen3", seq_len=256, **data):
+        path, folder = records, tmp_path / family
+        if isinstance(records, list):
+            path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
+            path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        if not folder.exists():
+            chats.write_model(folder, family)
+        train = {"seq_len": seq_len, **data.pop("train", {})}
+        return LlamaSizing().complete(configure(path, train, tokenizer=folder, **data))
+
+    return setup
+
+
+def read(config):
+    assert config.data.conversations
+    stream = Chats(config)
+    pairs = map(stream.conversation, range(len(stream.lengths)))
+    return [(ids.tolist(), "".join(map(str, counted))) for ids, counted in pairs]
+
+
+@pytest.mark.parametrize("family", chats.FAMILIES)
+def test_tokens_and_answers_are_those_of_transformers_with_tags_and_without(setup, family):
+    expected = [(each["ids"], each["counted"]) for each in chats.EXPECTED[family]]
+    assert read(setup(chats.FILE, family)) == expected
+    tagged = chats.FOLDER / f"{family}.jinja"
+    assert read(setup(chats.FILE, family, chat_template=tagged)) == expected
+    everything = read(setup(chats.FILE, family, loss="all"))
+    assert everything == [(ids, "1" * len(ids)) for ids, _ in expected]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "conversations": [
+                {"from": "human", "value": "who?"},
+                {"from": "gpt", "value": "the cat"},
+            ]
+        },
+        {"prompt": "who?", "completion": "the cat"},
+        {"prompt": [USER], "completion": [ANSWER]},
+        {"Instruction": "who?", "Input": "", "Output": "the cat"},
+        {"messages": [USER | {"content": [{"type": "text", "text": "who?"}]}, ANSWER], "id": 7},
+        {"messages": json.dumps([USER | {"role": "User"}, ANSWER | {"tool_calls": None}])},
+    ],
+)
+def test_every_form_is_the_same_conversation(setup, record):
+    assert read(setup([record])) == read(setup([PLAIN]))
+
+
+def test_alpacas_input_history_and_system_and_what_is_not_to_be_learnt():
+    record = {"instruction": "add", "input": "1, 2", "output": 3, "system": "hi"}
+    chat = forms.chat_of(record | {"history": [["a", "b"]]})
+    assert [each["content"] for each in chat.messages] == ["hi", "a", "b", "add\n\n1, 2", "3"]
+    assert chat.answers == [2, 4]
+    assert forms.chat_of({"prompt": [USER, ANSWER, USER], "completion": "x"}).answers == [3]
+    assert forms.chat_of({"messages": [USER, ANSWER | {"weight": 0}, USER, ANSWER]}).answers == [3]
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["user", "gpt", "function_call", "[]", "{}", ""]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from([*forms.FIELDS, "role", "content", "from"]), inner, max_size=4
+        )
+    ),
+)
+
+
+@given(JSON)
+def test_any_record_is_read_or_refused(record):
+    try:
+        chat = forms.chat_of(record)
+    except UsageError as error:
+        assert error.remedy
+    else:
+        assert all(chat.messages[number]["role"] == "assistant" for number in chat.answers)
+
+
+def test_every_kind_of_file_gives_the_same_tokens(setup, tmp_path):
+    records = chats.MAKER["chats_of"](chats.FILE)
+    (tmp_path / "array.json").write_text(json.dumps(records, indent=1), encoding="utf-16")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/wrapped.json").write_text(json.dumps({"version": 1, "data": records}))
+    (tmp_path / "folder/about.json").write_text('{"rows": 5}')
+    rows = [{"tools": None} | record for record in records]
+    pa.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "table.parquet")
+    with (tmp_path / "table.csv").open("w", newline="") as file:
+        cells = [[json.dumps(row["messages"]), json.dumps(row["tools"] or [])] for row in rows]
+        csv.writer(file, delimiter=";").writerows([["messages", "tools"], *cells])
+    for name in ("array.json", "folder", "table.parquet", "table.csv"):
+        assert read(setup(tmp_path / name)) == read(setup(chats.FILE)), name
+
+
+@pytest.mark.parametrize("place", ["text", "list", "chat_template.json", "for tools"])
+def test_a_template_is_found_wherever_transformers_keeps_it(setup, tmp_path, place):
+    record = PLAIN | {"tools": [{"name": "find"}]}
+    expected, text, folder = read(setup([record])), chats.template("qwen3"), tmp_path / "qwen3"
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(UsageError, match=r"(?s)has no chat template.*data\.chat_template"):
+        read(setup([record]))
+    listed = [{"name": "default", "template": "wrong"}, {"name": "tool_use", "template": text}]
+    if place == "for tools":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(text)
+        (folder / "chat_template.jinja").write_text("wrong")
+    else:
+        name = place if place.endswith(".json") else "tokenizer_config.json"
+        (folder / name).write_text(
+            json.dumps({"chat_template": listed if place == "list" else text})
+        )
+    assert read(setup([record])) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": [USER, ANSWER | {"role": "asistant"}]}, "unknown role 'asistant'"),
+        ({"messages": [USER, {"role": "assistant", "text": "x"}]}, "has no content"),
+        ({"messages": [USER | {"content": [{"type": "image"}]}, ANSWER]}, "is not text"),
+        ({"messages": [USER, ANSWER] * 501}, "the limit is 1,000"),
+        ({"messages": [ANSWER]}, "a user must speak"),
+        ({"text": "a document"}, "no conversation"),
+    ],
+)
+def test_what_is_wrong_is_refused_with_its_line(setup, record, cause):
+    with pytest.raises(UsageError, match=f"jsonl, line 2: .*{cause}"):
+        read(setup([PLAIN, record], "mistral"))
+
+
+def test_a_template_cannot_leave_its_sandbox(setup, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(UsageError, match="unsafe"):
+        read(setup([PLAIN], chat_template=tmp_path / "t.jinja"))
+
+
+def test_the_report_shows_an_example_and_counts_what_is_left_out(setup, capsys):
+    long = {"messages": [USER, ANSWER | {"content": "x" * 99}]}
+    developer = {"messages": [{"role": "system", "content": "be"}] * 2 + [USER, ANSWER]}
+    developer["messages"][1] = {"role": "system", "content": "lost"}
+    corpus.prepare(setup([PLAIN, {"messages": [USER]}, long, developer], "mistral", seq_len=64))
+    said = capsys.readouterr().err
+    for text in (
+        "[INST] who? [/INST]« the cat</s>»",
+        "% of them count in the loss",
+        "with no answer, which are left out: 1",
+        "longer than a row, which are left out: 1",
+        "system messages that the template leaves out: 1",
+    ):
+        assert text in said
+    with pytest.raises(UsageError, match=r"(?s)no conversation to use.*longer than a row"):
+        corpus.prepare(setup([long], seq_len=64))
+
+
+def test_a_text_beside_a_conversation_is_a_document_unless_answers_are_asked_for(setup):
+    both = [PLAIN | {"text": "the cat sat " * 99}]
+    assert not setup(both).data.conversations
+    assert read(setup(both, loss="answers")) == read(setup([PLAIN]))
+    assert read(setup([{"chosen": [USER, ANSWER]}], field="chosen")) == read(setup([PLAIN]))
+    with pytest.raises(UsageError, match="holds none"):
+        corpus.prepare(setup([{"text": "a"}], loss="answers"))
+
+
+@given(st.lists(st.integers(1, 50), max_size=60))
+def test_each_item_is_in_one_row_and_no_two_rows_would_fit_in_one(lengths):
+    order, starts = packing.pack(np.array(lengths, np.uint32), 50)
+    assert sorted(order) == list(range(len(lengths)))
+    used = sorted(sum(lengths[n] for n in row) for row in np.split(order, starts[1:])[:-1])
+    assert all(0 < each <= 50 for each in used)
+    assert len(used) < 2 or used[0] + used[1] > 50
+
+
+def test_rows_are_nearly_full_on_mixed_lengths():
+    lengths = np.random.default_rng(0).lognormal(5.8, 0.9, 3000).astype(int).clip(1, 4096)
+    assert lengths.sum() / (4096 * (len(packing.pack(lengths, 4096)[1]) - 1)) > 0.99
+
+
+def test_an_epoch_has_each_conversation_once_and_none_that_is_held_out(setup):
+    records = [{"prompt": "q" * n, "completion": "a" * (n + 1)} for n in range(1, 41)]
+    config = setup(records, held_out=0.1)
+
+    def questions(rows):
+        batch = corpus.stacked([rows.sequence(n) for n in range(rows.windows)])
+        letter = read(config)[0][0][6]
+        own = [
+            tokens[ids == n]
+            for tokens, ids in zip(batch.tokens, batch.segments, strict=True)
+            for n in set(ids) - {0}
+        ]
+        return sorted(np.count_nonzero(each == letter) for each in own)
+
+    training = corpus.open_corpus(config)
+    assert questions(training) == list(range(1, 37))
+    assert questions(corpus.open_validation(config)) == [37, 38, 39, 40]
+    with pytest.raises(UsageError, match="already trained on"):
+        corpus.validation_of(config, training, {training.stream.digest(): training.stream.tokens})
+
+
+def test_isolated_documents_start_anew_after_each_end(tmp_path, configure):
+    (tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": "cde"}\n')
+    folder = write_tokenizer(tmp_path / "tokenizer")
+    config = configure(tmp_path / "a.jsonl", {"seq_len": 6}, tokenizer=folder, isolate=True)
+    row = corpus.open_corpus(config).sequence(0)
+    assert row.segments.tolist() == [1, 1, 1, 2, 2, 2]
+    assert row.positions.tolist() == [0, 1, 2, 0, 1, 2]
+    assert row.weights.tolist() == [1, 1, 0, 1, 1, 1]
+    (tmp_path / "a.txt").write_text("no end is marked here")
+    with pytest.raises(UsageError, match=r"data\.isolate needs"):
+        corpus.open_corpus(configure(tmp_path / "a.txt", isolate=True))
