@@ -9,6 +9,8 @@ from jaxrig.config.sizing import Sizing
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
+from jaxrig.llama.sizing import LlamaSizing
+from support import config_of
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
@@ -69,3 +71,13 @@ def test_a_global_batch_reaches_any_sizing_and_is_no_business_of_a_script():
     )
     assert settle(config, shape, Sizing(), {})[0].train.accumulate == 3
     assert settled("train.global_batch=7", script=True)[0].train.accumulate == 1
+
+
+def test_a_model_that_does_not_fit_is_told_of_lora():
+    def notes(gib, *words):
+        config = config_of("model=llama3_8b", "train.seq_len=2048", *words, generation="ada")
+        return LlamaSizing().memory_notes(config, gib * 2**30)
+
+    assert notes(24)[0].endswith("or lora.rank=16")
+    assert notes(16)[0].endswith("or lora.rank=16 lora.base=int8")
+    assert notes(24, "lora.rank=16", "model.remat=full") == []

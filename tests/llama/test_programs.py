@@ -74,3 +74,15 @@ def test_a_bare_subclass_compiles_to_the_same_program_on_six_gpus_and_on_eight(c
         assert (subclass["same_program_as"], subclass["unroll"]) == (original["name"], 2)
         assert subclass["env"] == original["env"]
     assert arms[1]["layout"] == "dp=3 fsdp=2"
+
+
+@pytest.mark.slow
+def test_lora_on_packed_rows_keeps_cudnn_and_fp8_and_has_no_gradient_of_the_base(cli):
+    words = ("model=llama3_8b", "target.count=1", "train.seq_len=4096", "train.accumulate=2")
+    words += ("lora.rank=16", "precision=fp8", "data.conversations=true", "model.window=1024")
+    (arm,) = plan(cli, *words)
+    tokens = arm["tokens_per_step"]
+    # The first layer's input needs no gradient, but a loop does not treat that layer apart.
+    assert arm["matmul_flops_by_precision"]["fp8"] == 2 * 2 * tokens * 32 * ONE_LAYER_BYTES
+    assert (arm["attention"], arm["fits"]) == ("cudnn", True)
+    assert_near_the_arithmetic(arm, *words)

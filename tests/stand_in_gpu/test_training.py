@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from support import ROOT, free_port, losses, models, stand_in, wait_for
+from support import ROOT, chats, free_port, losses, models, stand_in, wait_for
 from support.tokenizer import write_tokenizer
 
 pytestmark = pytest.mark.stand_in
@@ -78,3 +78,13 @@ def test_a_pretrained_model_is_saved_on_sigterm_and_resumes(cli, gpus, model):
     assert "[rank" not in resumed.err
     assert list(losses(cli.folder / "out")) == list(range(1, step + 3))
     assert cli.read("out/summary.json")["last_val_loss"] is not None
+
+
+def test_lora_on_packed_conversations_runs_on_cudnn(cli, gpus):
+    chats.write_model(cli.folder / "base", "qwen3")
+    words = ("model.pretrained=base", f"data.path={chats.FILE}", "train.seq_len=256", "lora.rank=4")
+    words += ("lora.base=int8", "train.accumulate=2", "train.epochs=6", "checkpoint.dir=saved")
+    result = cli(*words, **gpus(2, log=cli.folder)).ok()
+    assert "[rank" not in result.err
+    assert "val_loss" in result.err
+    assert called(cli.folder) >= {"ncclAllGather", "cudnnBackendExecute"}

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def _print_summary(job: Job, summary: dict[str, Any], run_dir: Path) -> None:
             + (units.CPU_NOTICE if job.platform == "cpu" else f"Measured on {summary['gpu']}.")
         )
     elif summary["status"] == "finished" and not job.script:
-        say(f"nothing to do: the checkpoint is at step {summary['last_step']}; raise train.steps")
+        key = "train.epochs" if job.config.train.epochs else "train.steps"
+        say(f"nothing to do: the checkpoint is at step {summary['last_step']}; raise {key}")
     say(f"results: {run_dir}")
 
 
@@ -87,6 +89,7 @@ def _run(invocation: Invocation) -> int:
             from jaxrig.job import preflight
 
             preflight.check(job.config, job.sizing)
+            job = replace(job, config=job.sizing.with_length(job.config))
         run_dir = shared_run_dir(site, "run")
         if site.leads:
             _announce(site, job)

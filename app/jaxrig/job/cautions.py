@@ -6,7 +6,7 @@ from jaxrig.cluster.placement import Placement
 from jaxrig.config.overrides import Overrides
 
 _CORES_PER_GPU = 2  # one thread launches kernels, and NCCL's proxy thread spins beside it
-_WORKLOADS_ONLY = ("train", "data", "checkpoint", "workload", "export")
+_WORKLOADS_ONLY = ("train", "data", "checkpoint", "workload", "export", "lora")
 # These size the combine thresholds and choose rules, so they do reach XLA.
 _FLAGS_ONLY = ("model", "precision", "parallel")
 

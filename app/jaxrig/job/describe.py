@@ -45,6 +45,8 @@ class CustomSizing(_Unsized):
             "train.accumulate": config.train.accumulate > 1,
             "precision.matmul": config.precision.matmul is not None,
             "model.pretrained": config.model.pretrained is not None,
+            "train.epochs": config.train.epochs is not None,
+            "lora.rank": config.lora.rank is not None,
         }
         return [
             f"{key} does nothing unless {self.name(config)} reads config.{key} itself"

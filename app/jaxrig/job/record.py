@@ -9,6 +9,8 @@ import yaml
 
 from jaxrig import paths
 from jaxrig.config import layout, secrets
+from jaxrig.config.lora import adapters
+from jaxrig.config.parameters import count
 from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site
@@ -59,6 +61,9 @@ def headline(site: Site, job: Job) -> str:
     what = " ".join(secrets.masked_words(job.script)) or job.sizing.name(config)
     if parameters := job.sizing.parameters(config):
         what += f" ({parameters:,} parameters)"
+        if job.builtin and config.lora.rank:
+            trained = count(config.model, adapters(config.model, config.lora))
+            what += f" with LoRA of rank {config.lora.rank} ({trained:,} trained)"
     if not job.script:
         what += f", {config.precision.matmuls}, {layout.describe(config.parallel)}"
     processes = job.placement.processes

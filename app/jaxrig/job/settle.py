@@ -123,6 +123,7 @@ def settle(
         *environment.notes,
         *_notes(config, shape, environment),
         *sizing.notes(config),
+        *sizing.memory_notes(config, shape.memory_bytes),
         *rewrites.notes(config, sizing),
         *presets.changes_since_tuning(config, shape, sizing.name(config)),
     )

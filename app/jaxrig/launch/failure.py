@@ -51,8 +51,8 @@ _REMEDIES = {
         "free space, or set run_dir or checkpoint.dir to another disk"
     ),
     rf"RESOURCE_EXHAUSTED|{_OUT_OF_MEMORY}": (
-        "out of memory: lower train.batch_per_device, use model.remat=full or parallel=fsdp, or "
-        "raise ++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
+        "out of memory: lower train.batch_per_device, use model.remat=full, parallel=fsdp or "
+        "lora.rank=16, or raise ++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
     ),
     r"DNN library initialization failed|Failed to initialize DNN"
     r"|CUDNN_STATUS_(?:NOT_INIT|ALLOC|SUBLIBRARY)": (

@@ -41,10 +41,15 @@ def _time_left(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
+def _is_padded(job: Job) -> bool:
+    return job.builtin and job.config.data.conversations
+
+
 def describe_rates(job: Job, figures: dict[str, Any]) -> str:
     peak = f" of the {job.config.precision.matmuls} peak" if figures["mfu"] else ""
+    padding = " (padding included)" if _is_padded(job) else ""
     return (
-        f"{units.number(figures['tokens_per_second'])} tokens/s  "
+        f"{units.number(figures['tokens_per_second'])} tokens/s{padding}  "
         f"{units.number(figures['tflops_per_device'])} TFLOP/s per "
         f"{'GPU' if job.platform == 'gpu' else 'CPU device'}  MFU {units.percent(figures['mfu'])}"
         + peak
@@ -162,6 +167,7 @@ class Progress:
             "last_val_loss": self.val_losses[-1] if self.val_losses else None,
             "step_seconds": seconds,
             **rates(self.job, self.ready, seconds),
+            "tokens_include_padding": _is_padded(self.job),
             "mfu_peak": self.job.config.precision.matmuls,
             "compile_seconds": (results[0] if results else self.ready).get("compile_seconds"),
             "peak_bytes": max((result["peak_bytes"] for result in results), default=None),

@@ -15,12 +15,13 @@ from jaxrig.hardware.generations import abilities
 from jaxrig.llama import memory
 
 # Shares of a GPU's memory.
-_ROOMY_FRACTION = 0.8  # conf/xla/unrolled.yaml lets JAX take more than this where it is needed
+ROOMY_FRACTION = 0.8  # conf/xla/unrolled.yaml lets JAX take more than this where it is needed
 _ROUGHNESS = 0.1  # left for what the arithmetic misses
 _TIGHT_FRACTION = 0.68  # XLA's scheduler aims to stay under about 0.76
 
 _CUDNN_MAX_HEAD_WIDTH = 128
 _ATTENTION_SLOWNESS = 1.3  # a FLOP of attention takes about this many times a matmul's
+_USUAL_RANK = 16
 _GROWTH_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -63,6 +64,11 @@ def _attention(config: Config) -> str:
 
 def _check_precision(config: Config) -> None:
     generation = config.gpu.name
+    if config.precision.matmuls == "fp8" and config.lora.base == "int8":
+        raise UsageError(
+            "precision=fp8 multiplies FP8 weights, and lora.base is int8",
+            remedy="use lora.base=fp8, which is as small",
+        )
     if config.precision.matmuls != "fp8" or generation == "cpu":
         return
     if "fp8" not in abilities(generation).matmul_units:
@@ -106,7 +112,7 @@ def _budget(config: Config, device: Memory) -> float:
     assert device.bytes is not None
     if device.fraction is not None:
         return device.fraction * device.bytes
-    return (_ROOMY_FRACTION if config.xla.unroll else MEMORY_FRACTION) * device.bytes
+    return (ROOMY_FRACTION if config.xla.unroll else MEMORY_FRACTION) * device.bytes
 
 
 def _with_keep(config: Config, device: Memory) -> Config:
@@ -128,7 +134,7 @@ def _has_room(config: Config, device: Memory) -> bool:
     # Only cuDNN's kernel drops the attention scores: unrolled, XLA would keep its own.
     if memory.is_unrolled(config) and config.model.attention != "cudnn":
         config = _with_model(config, remat="none", keep=None)
-    most = _ROOMY_FRACTION if config.xla.unroll else MEMORY_FRACTION - _ROUGHNESS
+    most = ROOMY_FRACTION if config.xla.unroll else MEMORY_FRACTION - _ROUGHNESS
     share = min(most, (device.fraction or 1) - _ROUGHNESS)
     return memory.peak_bytes(config) <= share * device.bytes
 
@@ -140,6 +146,8 @@ def _with_unroll(config: Config, device: Memory) -> Config:
     wanted = (
         config.xla.unroll and config.parallel.pp == 1 and memory.keeps_all_matmuls(config.model)
     )
+    if config.lora.rank:  # unrolled, XLA would hold a second copy of the frozen weights
+        wanted = False
     return unrolled if wanted and _has_room(unrolled, device) else _with_model(config, unroll=1)
 
 
@@ -176,6 +184,17 @@ def _smaller_microbatch(config: Config, fits: Callable[[Config], bool]) -> str |
     return None
 
 
+def _with_lora(config: Config, fits: Callable[[Config], bool]) -> str | None:
+    """The least of LoRA that fits, keeping nothing."""
+    words = [] if config.lora.rank else [f"lora.rank={_USUAL_RANK}"]
+    lora = replace(config.lora, rank=config.lora.rank or _USUAL_RANK)
+    small = "fp8" if config.precision.matmuls == "fp8" else "int8"
+    for base, more in ((lora.base, []), (small, [f"lora.base={small}"])):
+        if words + more and fits(keeping(replace(config, lora=replace(lora, base=base)), ())):
+            return " ".join(words + more)
+    return None
+
+
 def choose(config: Config, device: Memory) -> Config:
     """In order of what each is worth: a later choice gets the memory that is left."""
     _check_precision(config)
@@ -194,6 +213,8 @@ def ways_to_fit(config: Config, peak_bytes: int, limit_bytes: float) -> list[str
 
     keep = next((keep_override(c.model) for c in _keep_choices(config) if fits(c)), None)
     ways = [keep, _smaller_microbatch(config, fits), _more_devices(config, fits)]
+    if config.model.pretrained or config.lora.rank or _devices(config) == 1:
+        ways.append(_with_lora(config, fits))
     return [way for way in ways if way] or ["a shorter train.seq_len, or a smaller model"]
 
 
@@ -203,4 +224,4 @@ def memory_facts(config: Config, memory_bytes: int | None) -> dict[str, bool]:
     if memory_bytes is None:
         return {"tight": False, "fits": False}
     share = memory.peak_bytes(config) / memory_bytes
-    return {"tight": share > _TIGHT_FRACTION, "fits": share <= _ROOMY_FRACTION}
+    return {"tight": share > _TIGHT_FRACTION, "fits": share <= ROOMY_FRACTION}

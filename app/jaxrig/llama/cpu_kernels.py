@@ -34,7 +34,9 @@ def linear(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
     return _matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None = None) -> jax.Array:
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, window: int | None = None, mask: Any = None
+) -> jax.Array:
     """Causal, in fp32. The G query heads that share a key-value head form one matmul."""
     (batch, length, heads, width), groups = q.shape, q.shape[2] // k.shape[2]
     queries = (q.astype(jnp.float32) * width**-0.5).transpose(0, 2, 1, 3)
@@ -43,6 +45,8 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None = Non
     visible = jnp.tri(length, dtype=bool)
     if window is not None:
         visible &= ~jnp.tri(length, k=-window, dtype=bool)
+    if mask is not None:
+        visible &= mask
     scores = jnp.where(jnp.tile(visible, (groups, 1)), scores, _MASKED)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     mixed = _matmul(weights, v.astype(jnp.float32).transpose(0, 2, 1, 3))

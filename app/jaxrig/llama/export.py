@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,15 @@ import tensorstore
 
 from jaxrig import paths
 from jaxrig.config import parameters
+from jaxrig.config.lora import LoraConfig, adapters
 from jaxrig.config.model import ModelConfig
+from jaxrig.config.parameters import Parameter
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.folders import read_record, refuse_foreign
-from jaxrig.llama import config_json, description, inputs
+from jaxrig.llama import config_json, description, inputs, peft
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
 from jaxrig.report import units
 from jaxrig.workload import checkpoint_folder
@@ -35,6 +37,7 @@ EXPORT_FORMAT = 1
 RECORD = "jaxrig-export.json"  # marks the folder as ours, and lists the files that are
 _UNFINISHED = ".jaxrig-export"  # opens the names of what an export has not yet moved in
 FILE_BYTES = 5 * 10**9  # the usual size of a shard on the hub, and the most that is read at once
+Tensors = Iterator[tuple[str, np.ndarray]]
 
 
 class _Damaged(Exception):
@@ -56,6 +59,18 @@ def _model(folder: Path, config: Config) -> ModelConfig:
     return config_json.with_keys(config.model, defaults | stored)
 
 
+def _with_its_lora(folder: Path, config: Config) -> Config:
+    identity = checkpoint_folder.read_identity(folder)
+    if identity.get("lora.rank"):
+        rank, alpha, targets = (identity[f"lora.{key}"] for key in ("rank", "alpha", "targets"))
+        return replace(config, lora=LoraConfig(rank=rank, alpha=alpha, targets=tuple(targets)))
+    if config.export.adapter:
+        raise UsageError(
+            f"{folder} holds a whole model, and no adapter", remedy="leave export.adapter out"
+        )
+    return replace(config, lora=LoraConfig())
+
+
 def _stored(step: Path, name: str) -> Any:
     zarr3 = config_json.read_json(step / STATE / "_METADATA").get("use_zarr3")
     store = {
@@ -67,10 +82,10 @@ def _stored(step: Path, name: str) -> Any:
     return tensorstore.open(spec | {"fill_missing_data_reads": False}, read=True).result()
 
 
-def _tensors(step: Path, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(step: Path, model: ModelConfig, table: list[Parameter]) -> Tensors:
     """Under their names and in their orientation, in fp32."""
     checksums = config_json.read_json(step / DATA / "metadata").get("checksums", {})
-    for parameter in parameters.parameters(model):
+    for parameter in table:
         leaf = "-".join(("params", *parameter.path))
         stored, names = _stored(step, leaf), parameter.names(model)
         if not parameter.stacked:
@@ -89,28 +104,35 @@ def _tensors(step: Path, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]
             raise _Damaged(f"{leaf} is not what was saved")
 
 
-def _write_weights(step: Path, model: ModelConfig, dtype: str, out: Path) -> None:
-    save_file = library("safetensors.numpy", "jaxrig export").save_file
+def _saved(step: Path, model: ModelConfig, table: list[Parameter]) -> Tensors:
+    try:
+        yield from _tensors(step, model, table)
+    except (ValueError, UsageError) as error:  # TensorStore raises ValueError for all faults
+        raise _Damaged(str(error).splitlines()[0][:200]) from None
+
+
+def _save_file(tensors: dict[str, np.ndarray], path: Path) -> None:
     cannot_write = library("safetensors", "jaxrig export").SafetensorError
+    try:
+        library("safetensors.numpy", "jaxrig export").save_file(tensors, path, {"format": "pt"})
+    except cannot_write as error:
+        raise OSError(0, str(error)) from None
+
+
+def _write_weights(tensors: Tensors, model: ModelConfig, dtype: str, out: Path) -> None:
     shards: list[list[str]] = []
     waiting: dict[str, np.ndarray] = {}
 
     def flush() -> None:
-        try:
-            save_file(waiting, out / str(len(shards)), metadata={"format": "pt"})
-        except cannot_write as error:
-            raise OSError(0, str(error)) from None
+        _save_file(waiting, out / str(len(shards)))
         shards.append(list(waiting))
         waiting.clear()
 
-    try:
-        for name, value in _tensors(step, model):
-            value = np.array(value, PRECISIONS[dtype].dtype, order="C")
-            if waiting and sum(x.nbytes for x in waiting.values()) + value.nbytes > FILE_BYTES:
-                flush()
-            waiting[name] = value
-    except (ValueError, UsageError) as error:  # TensorStore raises ValueError for all faults
-        raise _Damaged(str(error).splitlines()[0][:200]) from None
+    for name, value in tensors:
+        value = np.array(value, PRECISIONS[dtype].dtype, order="C")
+        if waiting and sum(x.nbytes for x in waiting.values()) + value.nbytes > FILE_BYTES:
+            flush()
+        waiting[name] = value
     flush()
 
     if len(shards) == 1:
@@ -174,6 +196,23 @@ def _remove_unfinished(out: Path) -> None:
             path.unlink()
 
 
+def _write_model(
+    config: Config, model: ModelConfig, step: Path, record: dict[str, Any], out: Path
+) -> None:
+    lora, dtype = config.lora, config.export.dtype
+    if lora.rank is None:
+        _write_weights(_saved(step, model, parameters.parameters(model)), model, dtype, out)
+        return
+    adapter = dict(_saved(step, model, adapters(model, lora)))
+    if config.export.adapter:
+        (out / config_json.CONFIG).unlink()  # with it, the folder would pass for a whole model
+        paths.write_json(out / peft.CONFIG, peft.described(lora, record))
+        _save_file(peft.tensors(adapter, PRECISIONS[dtype].dtype), out / peft.WEIGHTS)
+    else:
+        base = peft.find_base(model, record, config.model.pretrained)
+        _write_weights(peft.merged(base, adapter, lora.scale), model, dtype, out)
+
+
 def _export_step(config: Config, model: ModelConfig, step: int, path: Path, out: Path) -> None:
     saved = checkpoint_folder.record_of(path)
     if not saved:
@@ -184,7 +223,7 @@ def _export_step(config: Config, model: ModelConfig, step: int, path: Path, out:
     _remove_unfinished(out)
     with tempfile.TemporaryDirectory(dir=out, prefix=f"{_UNFINISHED}-") as name:
         description.write(Path(name), model, config.export.dtype, source, record)
-        _write_weights(path, model, config.export.dtype, Path(name))
+        _write_model(config, model, path, record, Path(name))
         _move_in(Path(name), out, earlier, step)
 
 
@@ -220,6 +259,7 @@ def export(config: Config) -> Path:
         )
     model, dtype = _model(folder, config), config.export.dtype
     out = paths.writable_dir(config.export.dir, "export.dir")
+    config = _with_its_lora(folder, config)
     try:
         with checkpoint_folder.keeping_steps(folder):
             step = _export_newest(config, model, folder, out)
@@ -230,7 +270,10 @@ def export(config: Config) -> Path:
             file=error.filename and str(error.filename),
             remedy="free space, set export.dir to another disk, or halve it: export.dtype=bf16",
         ) from None
-    say(f"exported step {step}: {model.parameters:,} parameters in {dtype}")
+    what = f"{model.parameters:,} parameters"
+    if config.lora.rank:
+        what = "the adapter" if config.export.adapter else f"{what}, with the adapter merged,"
+    say(f"exported step {step}: {what} in {dtype}")
     if not (out / "tokenizer.json").exists():
         say("note: the run had no tokenizer, so the export has none")
     return out

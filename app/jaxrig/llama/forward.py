@@ -21,17 +21,19 @@ from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import fp8, kernels, memory
-from jaxrig.llama.layers import Block, Head, rope_angles
+from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
 from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes
 
 DTYPES = {name: getattr(jnp, PRECISIONS[name].dtype) for name in COMPUTE_PRECISIONS}
 _MAKE_WHOLE_WEIGHTS = ("all_gather", "convert_element_type", "custom_vjp_call")  # primitives
+Packing = tuple[jax.Array, jax.Array] | None  # the segments and the positions, each [B, T]
+Stage = Callable[[jax.Array, Packing], jax.Array]
 
 
 def _remat_policy(config: Config) -> Callable[..., bool]:
     """What a layer keeps for its backward pass. Gathered weights are never among it."""
     kept = config.model.kept
-    named = jax.checkpoint_policies.save_only_these_names(*kept, fp8.SCALE)
+    named = jax.checkpoint_policies.save_only_these_names(*kept, fp8.SCALE, LOW_RANK)
     # An FP8 operand that was kept would be kept in bf16, and then multiplied in bf16.
     everything = config.model.remat == "none" and config.precision.matmuls != "fp8"
 
@@ -89,7 +91,8 @@ class Forward:
         def own(values: jax.Array) -> jax.Array:
             return self._share(self._share(values, "tp"), "pp")
 
-        logits = self.logits(params, self._share(batch.tokens, "tp"))
+        packing = () if batch.segments is None else ((batch.segments, batch.positions),)
+        logits = self.logits(params, self._share(batch.tokens, "tp"), *packing)
         losses = _cross_entropy(logits, own(batch.targets))
         if batch.weights is not None:
             losses *= own(batch.weights)
@@ -99,7 +102,7 @@ class Forward:
         """This device's share of the mean loss."""
         return self.total(params, Batch.of(tokens)) / count(tokens, self.sizes)
 
-    def logits(self, params: Any, inputs: jax.Array) -> jax.Array:
+    def logits(self, params: Any, inputs: jax.Array, packing: Packing = None) -> jax.Array:
         """[B, T/tp] to [B, T/(tp pp), vocab]."""
         whole = partial(
             self.fetch, gather=self._axes("tp", "fsdp"), replicas=self._axes("dp", "pp")
@@ -109,7 +112,7 @@ class Forward:
             # Through fp32, so that the gradient of a frequent token is not summed in bf16.
             x = table.astype(jnp.float32)[inputs].astype(self.dtype)
         stage = self._stage(params["layers"])
-        x = self._pipeline(stage, x) if self.sizes["pp"] > 1 else stage(x)
+        x = self._pipeline(stage, x, packing) if self.sizes["pp"] > 1 else stage(x, packing)
         with jax.named_scope("head"):
             head = params["head"]
             norm = self._replicated(head["norm"], *self.sizes)
@@ -134,17 +137,29 @@ class Forward:
                 vectors[name] = {"bias": self._replicated(module["bias"], "dp", "fsdp")}
         return vectors
 
-    def _stage(self, layers: dict[str, Any]) -> Callable[[jax.Array], jax.Array]:
+    def _adapters(self, layers: dict[str, Any]) -> dict[str, Any]:
+        """LoRA's A and B, ready to multiply. Like the vectors, they are summed outside the loop."""
+        adapters: dict[str, Any] = {}
+        for each in self.placement.table:
+            if each.path[-1] in ("lora_a", "lora_b"):
+                _, name, key = each.path
+                copies = ("dp", "fsdp") if "tp" in each.axes else ("dp", "fsdp", "tp")
+                matrix = self._replicated(layers[name][key], *copies)
+                if key == "lora_b":
+                    matrix *= self.config.lora.scale
+                adapters.setdefault(name, []).append(matrix.astype(self.dtype))
+        return adapters
+
+    def _stage(self, layers: dict[str, Any]) -> Stage:
         """This device's layers as one function."""
         model = self.config.model
-        rope = rope_angles(model, self.config.train.seq_len)
-        vectors = self._vectors(layers)
+        vectors, adapters = self._vectors(layers), self._adapters(layers)
         matrices = {name: module["kernel"] for name, module in layers.items() if "kernel" in module}
 
         # Summing a layer's gradient over dp inside the loop lets the next layer's compute hide it.
         # Where nothing overlaps, or where a pipeline runs each layer many times, once is better.
         replicas = self._axes("dp")
-        if self.sizes["pp"] > 1 or not self.kernels.overlaps:
+        if (self.sizes["pp"] > 1 or not self.kernels.overlaps) and not adapters:
             matrices, replicas = self._replicated(matrices, "dp"), ()
         whole = partial(self.fetch, gather=self._axes("fsdp"), replicas=replicas)
 
@@ -153,33 +168,42 @@ class Forward:
         barrier = memory.is_unrolled(self.config) and not memory.keeps_all_matmuls(model)
 
         @partial(jax.checkpoint, policy=_remat_policy(self.config), prevent_cse=barrier)
-        def layer(x: jax.Array, own: tuple[Any, Any]) -> tuple[jax.Array, None]:
-            own_vectors, own_matrices = own
+        def layer(shared: tuple[Any, Any], x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+            own_vectors, own_matrices, own_adapters = own
             weights = dict(own_vectors)
             for name, shard in own_matrices.items():
                 weights[name] = {**own_vectors.get(name, {}), "kernel": whole(shard)}
-            return nnx.merge(self.block, weights)(x, rope), None
+            return nnx.merge(self.block, weights)(x, *shared, own_adapters), None
 
-        def stage(x: jax.Array) -> jax.Array:
+        def stage(x: jax.Array, packing: Packing) -> jax.Array:
+            segments, positions = packing or (None, None)
+            rope = rope_angles(model, self.config.train.seq_len, positions)
+            each, stacked = partial(layer, (rope, segments)), (vectors, matrices, adapters)
             with jax.named_scope("layers"):
-                return jax.lax.scan(layer, x, (vectors, matrices), unroll=model.unroll or 1)[0]
+                return jax.lax.scan(each, x, stacked, unroll=model.unroll or 1)[0]
 
         return stage
 
-    def _pipeline(self, stage: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    def _pipeline(self, stage: Stage, x: jax.Array, packing: Packing) -> jax.Array:
         """GPipe: at tick t, stage s works on microbatch t - s. The backward pass runs it back."""
         stages, microbatches = self.sizes["pp"], self.config.parallel.microbatches
         assert microbatches is not None
         index = jax.lax.axis_index("pp")
         chain = [(source, source + 1) for source in range(stages - 1)]
 
-        def tick(previous: jax.Array, fresh: jax.Array) -> tuple[jax.Array, jax.Array]:
-            output = stage(jnp.where(index == 0, fresh, jax.lax.ppermute(previous, "pp", chain)))
+        def tick(previous: jax.Array, given: Any) -> tuple[jax.Array, jax.Array]:
+            fresh, own_packing = given
+            arrived = jnp.where(index == 0, fresh, jax.lax.ppermute(previous, "pp", chain))
+            output = stage(arrived, own_packing)
             return output, output
 
-        feed = x.reshape(microbatches, -1, *x.shape[1:])
-        feed = jnp.pad(feed, [(0, stages - 1), (0, 0), (0, 0), (0, 0)])
-        outputs = jax.lax.scan(tick, jnp.zeros_like(feed[0]), feed)[1][stages - 1 :]
+        def by_tick(rows: jax.Array) -> jax.Array:
+            split = rows.reshape(microbatches, -1, *rows.shape[1:])
+            return jnp.pad(split, [(0, stages - 1)] + [(0, 0)] * rows.ndim)
+
+        feed = by_tick(x)
+        delayed = jax.tree.map(lambda rows: jnp.roll(by_tick(rows), index, axis=0), packing)
+        outputs = jax.lax.scan(tick, jnp.zeros_like(feed[0]), (feed, delayed))[1][stages - 1 :]
         # Only the last stage has results. It deals them out, so all stages share the head's work.
         results = jnp.where(index == stages - 1, outputs.reshape(x.shape), 0)
         return jax.lax.psum_scatter(results, "pp", scatter_dimension=1, tiled=True)

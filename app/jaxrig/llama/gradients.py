@@ -5,7 +5,8 @@ loop, and the sum over dp comes after it. With `model.gather_once`, so are the g
 reduction over fsdp, at the price of whole weights and whole fp32 sums on every device.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import fp8
+from jaxrig.llama import fp8, lora
 from jaxrig.llama.forward import DTYPES, Forward, count
 from jaxrig.llama.sharding import (
+    SCALE,
     Packed,
     Placement,
     is_matrix,
@@ -54,17 +56,17 @@ class Gradients:
         self.deferred = self.summed_once + self.gathered_once
         self.forward = forward or Forward(config, sizes, self.deferred)
 
-    def loss(self, params: Any, tokens: Rows) -> jax.Array:
-        """Of one microbatch."""
-        return self.forward(self._pack(params), tokens)
+    def loss(self, params: Any, tokens: Rows, base: Any = None) -> jax.Array:
+        """Of one microbatch. With LoRA, `params` is the adapter, and `base` the frozen model."""
+        return self.forward(self._beside(base)(self._pack(params)), tokens)
 
-    def __call__(self, params: Any, tokens: Rows) -> tuple[jax.Array, Any]:
-        weights = self._pack(params)
+    def __call__(self, params: Any, tokens: Rows, base: Any = None) -> tuple[jax.Array, Any]:
+        weights, whole = self._pack(params), self._beside(base)
         masters, counted = _masters(weights), count(tokens, self.sizes)
 
         @jax.value_and_grad
         def of_microbatch(masters: Any, rows: Rows) -> jax.Array:
-            return self._total(_with_masters(weights, masters), rows) / counted
+            return self._total(whole(_with_masters(weights, masters)), rows) / counted
 
         if self.microbatches == 1:
             return of_microbatch(masters, tokens)
@@ -81,6 +83,25 @@ class Gradients:
         if type(self.forward).__call__ is Forward.__call__:
             return self.forward.total(weights, Batch.of(rows))
         return self.forward(weights, rows) * count(rows, self.sizes)  # a user's gives the mean
+
+    def _beside(self, base: Any) -> Callable[[Any], Any]:
+        """From the trained weights to all of them."""
+        if base is None:
+            return lambda weights: weights
+
+        def frozen(path: Path, leaf: jax.Array) -> jax.Array | Packed:
+            if not is_matrix(path):
+                return leaf
+            in_layers = "layers" in names_in(path)
+            scale = base["layers"][names_in(path)[-2]].get(SCALE) if in_layers else None
+            if scale is None and in_layers and self.config.precision.matmuls == "fp8":
+                return self._packed(path, leaf)
+            if self.gathered_once:
+                axis = self._gathered_axis(path)
+                leaf = jax.lax.all_gather(leaf, self.gathered_once, axis=axis, tiled=True)
+            return leaf if scale is None else Packed(leaf, leaf, scale)
+
+        return partial(lora.joined, jax.tree.map_with_path(frozen, base))
 
     def _gathered_axis(self, path: Path) -> int:
         """Of a matrix. Those of the layers are stacked."""

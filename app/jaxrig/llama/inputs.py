@@ -13,18 +13,21 @@ A record tells of the whole life of its weights, so a resumed run's builds on th
     context       the longest train.seq_len
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
+from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.data import corpus
-from jaxrig.data.tokenizer import tokenizer_files
+from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.llama import config_json, pretrained
 from jaxrig.workload import checkpoint_folder
 
 INPUTS_FORMAT = 1
+_MANY_PASSES = 4.5
 _BASE_KEYS = ("base", "base_name", "base_folder")
 
 
@@ -49,7 +52,7 @@ def recorded(step: dict[str, Any]) -> dict[str, Any]:
 
 class Inputs:
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config = config = checkpoint_folder.with_its_order(config)
         self._step = checkpoint_folder.newest_record(config)
         self._earlier = recorded(self._step)
         self._earlier_files: dict[str, Path] = {}
@@ -73,6 +76,8 @@ class Inputs:
         )
 
     def _base(self) -> dict[str, Any]:
+        if self.weights is None and self.config.lora.rank and self._earlier.get("base"):
+            raise self._refuse_base(self._earlier["base_name"])
         if self.weights is None:
             known = "base" in self._earlier or config_json.CONFIG not in self._earlier_files
             return {key: self._earlier.get(key) for key in _BASE_KEYS} if known else {}
@@ -91,11 +96,9 @@ class Inputs:
 
     def record(self) -> dict[str, Any]:
         trained, ends = dict(self._trained_before), []
-        if isinstance(self.training, corpus.Files):
-            digest, entry = self.identity["data.path"], self.training.stream.entry
-            in_use = self.training.windows * self.training.seq_len
-            trained[digest] = max(trained.get(digest, 0), in_use)
-            ends = entry["end_tokens"] if entry else []
+        if isinstance(self.training, corpus.Training):
+            digest, ends = self.identity["data.path"], self.training.stream.end_tokens()
+            trained[digest] = max(trained.get(digest, 0), self.training.in_use)
         then = self._earlier.get("data", {}).get("data.tokenizer")
         ids_mean_the_same = then is None or self.identity["data.tokenizer"] in (then, None)
         if ids_mean_the_same:
@@ -121,7 +124,34 @@ class Inputs:
         tokenizes = self.identity["data.tokenizer"] is not None
         if tokenizes or config.data.tokenizer or not tokenizer:
             tokenizer = {path.name: path for path in tokenizer_files(config)}
+        if config.data.chat_template:  # the model learns this one, so its export must have it
+            tokenizer = {name: path for name, path in tokenizer.items() if name not in TEMPLATES}
+            tokenizer[TEMPLATES[0]] = Path(config.data.chat_template).expanduser()
         return model | tokenizer
+
+    def steps(self) -> int:
+        """The run's last step. A resumed run counts its epochs from its place in this data."""
+        train = self.config.train
+        if not isinstance(self.training, corpus.Training):
+            if train.epochs:
+                raise UsageError("data.synthetic has no epochs", remedy="set train.steps")
+            return train.steps
+        devices = math.prod(layout.axis_sizes(self.config.parallel).values())
+        rows, epoch = train.batch_per_device * devices * train.accumulate, self.training.windows
+        done, then = self._step.get("step", 0), self._step.get("data_identity", {})
+        same = all(then.get(key, now) == now for key, now in self.identity.items())
+        read = (self._step.get("position") or 0) if same else 0
+        if train.epochs:
+            steps = done + max(math.ceil((train.epochs * epoch - read) / rows), 0)
+            say(f"train.epochs={train.epochs:g}: {steps:,} steps of {rows:,} rows")
+            return steps
+        passes = (read + (train.steps - done) * rows) / epoch
+        if passes > _MANY_PASSES and self.config.data.path is not None:
+            say(
+                f"note: {train.steps:,} steps pass over the data {passes:,.0f} times, so the model "
+                "may learn it by heart; train.epochs sets the length by the data"
+            )
+        return train.steps
 
     def check(self) -> None:
         """In the launcher: refuse what a rank would, and say what a resume cannot know."""

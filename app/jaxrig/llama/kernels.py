@@ -5,34 +5,38 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrig.config.schema import Config
 from jaxrig.llama import cpu_kernels, fp8
 
-Kernel = Callable[..., jax.Array]
+Kernel = Callable[..., Array]
+Mask = Array | None  # [B, 1, T, T]: true where a query may see a key, if that is not a later one
 
 
 def _jax_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, how: Literal["xla", "cudnn"]
-) -> jax.Array:
+    q: Array, k: Array, v: Array, window: int | None, mask: Mask, how: Literal["xla", "cudnn"]
+) -> Array:
     earlier_and_later = None if window is None else (window - 1, 0)
     return jax.nn.dot_product_attention(
-        q, k, v, is_causal=True, local_window_size=earlier_and_later, implementation=how
+        q, k, v, mask=mask, is_causal=True, local_window_size=earlier_and_later, implementation=how
     )
 
 
-def _flash_attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None) -> jax.Array:
+def _flash_attention(q: Array, k: Array, v: Array, window: int | None, mask: Mask = None) -> Array:
     """Its output is kept by the name of its primitive, with cuDNN's softmax statistics."""
-    return _jax_attention(q, k, v, window, "cudnn")
+    return _jax_attention(q, k, v, window, mask, "cudnn")
 
 
-def _unfused_attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None) -> jax.Array:
-    return checkpoint_name(_jax_attention(q, k, v, window, "xla"), "attention")
+def _unfused_attention(
+    q: Array, k: Array, v: Array, window: int | None, mask: Mask = None
+) -> Array:
+    return checkpoint_name(_jax_attention(q, k, v, window, mask, "xla"), "attention")
 
 
-def _cpu_attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None) -> jax.Array:
-    return checkpoint_name(cpu_kernels.attention(q, k, v, window), "attention")
+def _cpu_attention(q: Array, k: Array, v: Array, window: int | None, mask: Mask = None) -> Array:
+    return checkpoint_name(cpu_kernels.attention(q, k, v, window, mask), "attention")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Under tensor parallelism a device holds 1/tp of the heads and of F, and between 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from jaxrig.config.model import ModelConfig
 from jaxrig.llama.kernels import Kernel, Kernels
 
 _normal = nnx.initializers.normal(0.02)
+LOW_RANK = "low_rank"  # an input times LoRA's A, which is so small that it is always kept
+Adapters = dict[str, tuple[jax.Array, jax.Array]]  # A and B, by the name of their linear
 
 
 def _stretched(frequencies: jax.Array, scaling: RopeScaling) -> jax.Array:
@@ -30,13 +33,17 @@ def _stretched(frequencies: jax.Array, scaling: RopeScaling) -> jax.Array:
     return frequencies * (unchanged + (1 - unchanged) / scaling.factor)
 
 
-def rope_angles(model: ModelConfig, seq_len: int) -> tuple[jax.Array, jax.Array]:
-    """Cosines and sines, each [T, 1, H/2]."""
+def rope_angles(
+    model: ModelConfig, seq_len: int, positions: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Cosines and sines, each [T, 1, H/2]; of `positions` [B, T], each [B, T, 1, H/2]."""
     exponents = jnp.arange(0, model.head_width, 2, dtype=jnp.float32) / model.head_width
     frequencies = model.rope_theta**-exponents
     if model.rope_scaling:
         frequencies = _stretched(frequencies, model.rope_scaling)
-    angles = jnp.arange(seq_len, dtype=jnp.float32)[:, None, None] * frequencies
+    if positions is None:
+        positions = jnp.arange(seq_len, dtype=jnp.float32)
+    angles = positions.astype(jnp.float32)[..., None, None] * frequencies
     return jnp.cos(angles), jnp.sin(angles)
 
 
@@ -44,6 +51,12 @@ def _rotate(x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
     cos, sin = rope
     a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _visible(segments: jax.Array, window: int | None) -> jax.Array:
+    """[B, 1, T, T], apart from causality. It holds the window too: cuDNN takes none with a mask."""
+    same = segments[:, None, :, None] == segments[:, None, None, :]
+    return same if window is None else same & ~jnp.tri(segments.shape[1], k=-window, dtype=bool)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -96,31 +109,55 @@ class Block(nnx.Module):
             self.query_norm = norm(model.head_width)
             self.key_norm = norm(model.head_width)
 
-    def __call__(self, x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        rope: tuple[jax.Array, jax.Array],
+        segments: jax.Array | None = None,
+        adapters: Adapters | None = None,
+    ) -> jax.Array:
+        def linear(name: str, x: jax.Array) -> jax.Array:
+            y = getattr(self, name)(x)
+            if adapters and name in adapters:
+                a, b = adapters[name]
+                y += checkpoint_name(x @ a, LOW_RANK) @ b
+            return y
+
         with jax.named_scope("attention"):
-            attended = self._attend(self._whole_sequence(self.attention_norm(x)), rope)
+            h = self._whole_sequence(self.attention_norm(x))
+            attended = self._attend(h, rope, segments, linear)
             x = x + checkpoint_name(self._own_share(attended), "out")
         with jax.named_scope("mlp"):
             h = self._whole_sequence(self.mlp_norm(x))
-            gate, up = checkpoint_name((self.gate(h), self.up(h)), "mlp")  # [B, T, F]
+            gate, up = checkpoint_name((linear("gate", h), linear("up", h)), "mlp")  # [B, T, F]
             unrolled = (self.model.unroll or 1) >= self.model.layers
-            return x + self._own_share(self.down(_swiglu(gate, up, unrolled)))
+            return x + self._own_share(linear("down", _swiglu(gate, up, unrolled)))
 
-    def _attend(self, x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def _attend(
+        self,
+        x: jax.Array,
+        rope: tuple[jax.Array, jax.Array],
+        segments: jax.Array | None,
+        linear: Callable[[str, jax.Array], jax.Array],
+    ) -> jax.Array:
         batch, length = x.shape[:2]
         heads = (batch, length, -1, self.model.head_width)
-        q = self.query(x).reshape(heads)  # [B, T, N, H]
-        k = self.key(x).reshape(heads)  # [B, T, K, H]
+        q = linear("query", x).reshape(heads)  # [B, T, N, H]
+        k = linear("key", x).reshape(heads)  # [B, T, K, H]
         if self.model.qk_norm:  # a norm's gradient needs its input, so that is what is kept
             q, k = checkpoint_name((q, k), "qkv")
             q, k = _rotate(self.query_norm(q), rope), _rotate(self.key_norm(k), rope)
         else:
             q, k = checkpoint_name((_rotate(q, rope), _rotate(k, rope)), "qkv")
-        v = checkpoint_name(self.value(x).reshape(heads), "qkv")
+        v = checkpoint_name(linear("value", x).reshape(heads), "qkv")
         window = self.model.window
         if window is not None and window >= length:
             window = None
-        return self.out(self.kernels.attention(q, k, v, window).reshape(batch, length, -1))
+        if segments is None:
+            mixed = self.kernels.attention(q, k, v, window)
+        else:
+            mixed = self.kernels.attention(q, k, v, None, _visible(segments, window))
+        return linear("out", mixed.reshape(batch, length, -1))
 
     def _whole_sequence(self, x: jax.Array) -> jax.Array:
         """[B, T/tp, D] to [B, T, D]."""

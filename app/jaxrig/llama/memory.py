@@ -3,8 +3,9 @@
 It is good to about a tenth. `plan` reads the real peak from the compiler.
 """
 
-from jaxrig.config import layout
+from jaxrig.config import layout, lora
 from jaxrig.config.model import KEEPABLE, ModelConfig
+from jaxrig.config.parameters import count
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 
@@ -39,8 +40,9 @@ def _whole_layer_width(config: Config) -> int:
     model = config.model
     matmuls = model.width + sum(kept_widths(model).values())
     scores = model.heads * config.train.seq_len if model.attention == "xla" else 0
+    mask = config.train.seq_len if config.data.isolates else 0
     # Each matmul's output passes through about one elementwise function, whose output counts too.
-    return 2 * matmuls + NORM_COPIES * model.width + SCORE_COPIES * scores
+    return 2 * matmuls + NORM_COPIES * model.width + SCORE_COPIES * scores + mask
 
 
 def _activation_bytes(config: Config) -> float:
@@ -67,6 +69,21 @@ def _gathered_layers(config: Config) -> int:
     return PREFETCHED_LAYERS
 
 
+def _lora_bytes(config: Config) -> float:
+    model, sizes = config.model, layout.axis_sizes(config.parallel)
+    stored = lora.BASE_BYTES[config.lora.stored_as(config.precision.matmuls)]
+    matrices = model.layers * model.layer_matrix_parameters
+    base = stored * matrices + lora.BASE_BYTES["bf16"] * (model.parameters - matrices)
+    if config.precision.matmuls == "fp8" and stored > 1:
+        base += matrices  # its copy in FP8
+    unsharded = base / (sizes["tp"] * sizes["pp"])
+    total = unsharded / sizes["fsdp"] + (unsharded if model.gather_once else 0)
+    layers = 1 if sizes["fsdp"] == 1 else _gathered_layers(config)
+    total += config.precision.compute_bytes * layers * model.layer_parameters / sizes["tp"]
+    trained = count(model, lora.adapters(model, config.lora)) / sizes["pp"]
+    return total + STATE_COPIES * FP32_BYTES * trained
+
+
 def _weight_bytes(config: Config) -> float:
     model, sizes = config.model, layout.axis_sizes(config.parallel)
     travelling = PRECISIONS[config.precision.matmuls].bytes
@@ -85,6 +102,8 @@ def peak_bytes(config: Config) -> int:
     """Of a config whose layout, attention and `keep` or `remat` are settled."""
     embedding_gradient = FP32_BYTES * config.model.vocab * config.model.width
     activations = _activation_bytes(config)
+    if config.lora.rank:
+        return int(_lora_bytes(config) + activations)
     if is_unrolled(config):  # XLA is then free to make that gradient while activations are held
         return int(_weight_bytes(config) + activations + embedding_gradient)
     return int(_weight_bytes(config) + max(activations, embedding_gradient))

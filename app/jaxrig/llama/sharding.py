@@ -11,19 +11,21 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxrig.config.axes import BATCH_AXES
+from jaxrig.config.lora import adapters
 from jaxrig.config.parameters import Parameter, parameters
 from jaxrig.config.schema import Config
 from jaxrig.llama import fp8
 
 BATCH = P(BATCH_AXES)
+SCALE = "kernel_scale"  # beside a frozen matrix in 8 bits
 
 
 class Packed(NamedTuple):
     """A matrix that was cast for its journey ahead of time, once for the whole step."""
 
-    master: jax.Array  # fp32. It is not read: it only receives the gradient.
+    master: jax.Array  # fp32. It is not read: it only receives the gradient, if there is one.
     value: jax.Array
-    scale: jax.Array | None  # of an FP8 value
+    scale: jax.Array | None  # of a value in 8 bits
 
 
 def is_packed(node: Any) -> bool:
@@ -43,6 +45,7 @@ class Placement:
 
     def __init__(self, config: Config, sizes: Mapping[str, int]) -> None:
         self.table = parameters(config.model, sizes["fsdp"] * sizes["tp"])
+        self.table += adapters(config.model, config.lora)
 
     def parameter(self, path: tuple[Any, ...]) -> Parameter | None:
         """The one that a leaf is, or that it mirrors, as Adam's moments do."""
@@ -51,6 +54,10 @@ class Placement:
 
     def spec(self, path: tuple[Any, ...], leaf: Any) -> P:
         parameter = self.parameter(path)
+        if names_in(path)[-1:] == [SCALE] and leaf.ndim == 2:  # one for each column
+            matrix = self.parameter((*path[:-1], jax.tree_util.DictKey("kernel")))
+            assert matrix is not None
+            return P("pp", matrix.axes[1])
         if parameter is None:  # a step count, or a subclass's own
             return P("pp") if "layers" in names_in(path) and leaf.ndim else P()
         if leaf.ndim != len(parameter.shape) + parameter.stacked:  # a factored moment

@@ -9,11 +9,15 @@ from typing import Any
 
 from jaxrig.config import groups, secrets
 from jaxrig.config.layout import Misfit
+from jaxrig.config.lora import adapters
 from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig
+from jaxrig.config.parameters import count
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
+from jaxrig.data import files
 from jaxrig.errors import UsageError
 from jaxrig.llama import choices, config_json, memory
+from jaxrig.report import units
 
 _PRETRAINED = "pretrained"  # the option of the model group that model.pretrained chooses
 
@@ -43,6 +47,31 @@ def _check_not_overridden(given: ModelConfig, read: ModelConfig) -> None:
                 f"model.{key}={value}, but {given.pretrained} has {theirs[key]}",
                 remedy=f"leave model.{key} out, or change config.json in a copy of the model",
             )
+
+
+def _trained(config: Config) -> int:
+    return count(config.model, adapters(config.model, config.lora))
+
+
+def flops_per_token(config: Config) -> int:
+    """A frozen matrix has no gradient, which is a third of its FLOPs."""
+    model = config.model
+    flops = model.flops_per_token(config.train.seq_len)
+    if config.lora.rank is None:
+        return flops
+    frozen = model.layers * model.layer_matrix_parameters + model.width * model.vocab
+    return flops - 2 * frozen + 6 * _trained(config)
+
+
+def _with_kind_of_data(config: Config) -> Config:
+    """Conversations need another program. `plan` may lack the data, and `prepare` refuses it."""
+    if config.data.path is None:
+        return config
+    try:
+        found = files.are_conversations(config.data, "data.path")
+    except (UsageError, OSError):
+        return config
+    return replace(config, data=replace(config.data, conversations=found))
 
 
 class LlamaSizing(Sizing):
@@ -82,6 +111,7 @@ class LlamaSizing(Sizing):
                 config_json.folder_of(config.model.pretrained)
 
     def complete(self, config: Config) -> Config:
+        config = _with_kind_of_data(config)
         model = config.model
         if model.pretrained is None:
             if model.name == _PRETRAINED:
@@ -101,6 +131,8 @@ class LlamaSizing(Sizing):
         model = config.model
         key, _, kept = choices.keep_override(model).partition("=")
         made = {"model.attention": model.attention, key: kept, "model.unroll": model.unroll}
+        if config.lora.rank:
+            made["lora.base"] = config.lora.stored_as(config.precision.matmuls)
         if config.train.accumulate > 1:
             made["train.accumulate"] = config.train.accumulate
         if model.gather_once is not None:
@@ -123,6 +155,8 @@ class LlamaSizing(Sizing):
                     f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
                     f"{context} tokens: it has never seen such positions, and must learn them"
                 )
+        elif config.lora.rank and config.checkpoint.dir:
+            notes.append("LoRA freezes random weights here: to fine-tune, set model.pretrained")
         if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:
             notes.append(
                 f"train.decay_steps={train.decay_steps} ends within the warm-up of "
@@ -130,12 +164,30 @@ class LlamaSizing(Sizing):
             )
         return notes
 
+    def memory_notes(self, config: Config, memory_bytes: int | None) -> list[str]:
+        needed = memory.peak_bytes(config)
+        if memory_bytes is None or needed <= memory_bytes:
+            return []
+        ways = choices.ways_to_fit(config, needed, choices.ROOMY_FRACTION * memory_bytes)
+        return [
+            f"{config.model.name} needs an estimated {units.size(needed)} on each GPU, which has "
+            f"{units.size(memory_bytes)}; try {'; or '.join(ways)}"
+        ]
+
     def ways_to_fit(self, config: Config, peak_bytes: int, limit_bytes: float) -> list[str]:
         return choices.ways_to_fit(config, peak_bytes, limit_bytes)
 
     def identity(self, config: Config) -> dict[str, Any]:
         model = asdict(config.model)
-        return {f"model.{key}": model[key] for key in model if key not in NOT_ARCHITECTURE}
+        identity = {f"model.{key}": model[key] for key in model if key not in NOT_ARCHITECTURE}
+        lora = config.lora
+        identity["lora.rank"] = lora.rank
+        if lora.rank:
+            identity |= {"lora.alpha": lora.scale * lora.rank, "lora.targets": list(lora.adapted)}
+            identity["the seed of its base"] = (
+                None if config.model.pretrained else config.train.seed
+            )
+        return identity
 
     def prepare(self, config: Config) -> None:
         from jaxrig.data import corpus  # NumPy is slow to import, and a script needs none
@@ -144,3 +196,10 @@ class LlamaSizing(Sizing):
         with _hub_variables(config):
             corpus.prepare(config)  # first: a slip in data.path should not wait for a download
             Inputs(config).check()
+
+    def with_length(self, config: Config) -> Config:
+        from jaxrig.llama.inputs import Inputs
+
+        with _hub_variables(config):
+            steps = Inputs(config).steps()
+        return replace(config, train=replace(config.train, steps=steps))

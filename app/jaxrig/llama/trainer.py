@@ -6,6 +6,7 @@
     llama/gradients.py     one device's loss and gradients, over the microbatches
     llama/forward.py       embedding, layers and head; the layer itself is in layers.py
     llama/sharding.py      where each weight lives, by the table in config/parameters.py
+    llama/lora.py          the adapter and the frozen base, where lora.rank is set
     llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
 """
 
@@ -23,12 +24,13 @@ from jax.sharding import PartitionSpec as P
 from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
 from jaxrig.data.batch import Batch
+from jaxrig.llama import lora
 from jaxrig.llama.forward import Forward
 from jaxrig.llama.gradients import Gradients, Rows
 from jaxrig.llama.inputs import Inputs
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.sharding import BATCH, Placement, is_matrix, split_axes
-from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.llama.sizing import LlamaSizing, flops_per_token
 from jaxrig.workload import protocol
 
 _FINAL_RATE = 0.1  # of train.learning_rate, where it decays
@@ -45,6 +47,11 @@ def _learning_rate(train: TrainConfig, count: Any) -> jax.Array:
     return rate
 
 
+def _frozen(state: State) -> tuple[Any, ...]:
+    """LoRA's base, as further arguments."""
+    return (state["base"],) if "base" in state else ()
+
+
 class Transformer:
     sizing = LlamaSizing
 
@@ -57,9 +64,7 @@ class Transformer:
         self.forward = self._own_forward = Forward(config, mesh.shape)
         self.rows = config.train.batch_per_device * mesh.size * config.train.accumulate
         self.tokens_per_step = self.rows * config.train.seq_len
-        self.flops_per_step = self.tokens_per_step * config.model.flops_per_token(
-            config.train.seq_len
-        )
+        self.flops_per_step = self.tokens_per_step * flops_per_token(config)
         self.layer_parameters = config.model.layer_parameters
         self.state_shapes = jax.tree.map_with_path(
             lambda path, leaf: jax.ShapeDtypeStruct(
@@ -69,17 +74,28 @@ class Transformer:
             ),
             jax.eval_shape(lambda: self.init(jax.random.key(0))),
         )
-        self.batch_shapes = jax.ShapeDtypeStruct(
-            (self.rows, config.train.seq_len + 1), jnp.int32, sharding=NamedSharding(mesh, BATCH)
-        )
+        self.batch_shapes = self._batch_shapes()
+        self.unsaved_state = ("base",) if config.lora.rank else ()
         self._skipped_rows = 0
+
+    def _batch_shapes(self) -> Any:
+        def rows(length: int) -> jax.ShapeDtypeStruct:
+            sharding = NamedSharding(self.mesh, BATCH)
+            return jax.ShapeDtypeStruct((self.rows, length), jnp.int32, sharding=sharding)
+
+        seq_len, isolates = self.config.train.seq_len, self.config.data.isolates
+        if not (self.config.data.conversations or isolates):
+            return rows(seq_len + 1)
+        part = rows(seq_len)
+        return Batch(part, part, part, part, part) if isolates else Batch(part, part, part)
 
     def optimizer_for(self, learning_rate: optax.Schedule) -> optax.GradientTransformation:
         """A subclass may return another. Its state is sharded like the weights that it mirrors."""
         train = self.config.train
 
         def matrices(params: Any) -> Any:
-            return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
+            all_are = self.config.lora.rank is not None
+            return jax.tree.map_with_path(lambda path, _: all_are or is_matrix(path), params)
 
         return optax.chain(
             optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
@@ -88,7 +104,7 @@ class Transformer:
 
     def train_step(self, state: State, batch: Rows) -> tuple[State, jax.Array, dict[str, Any]]:
         """The next state, the loss, and more to record."""
-        loss, gradients = self.loss_and_gradients(state["params"], batch)
+        loss, gradients = self.loss_and_gradients(state["params"], batch, *_frozen(state))
         with jax.named_scope("optimizer"):
             updates, moments = self.optimizer.update(gradients, state["optimizer"], state["params"])
             params = optax.apply_updates(state["params"], updates)
@@ -97,24 +113,23 @@ class Transformer:
         if self._follows_the_schedule():
             (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
             metrics["learning_rate"] = _learning_rate(self.config.train, count)
-        return {"params": params, "optimizer": moments}, loss, metrics
+        return state | {"params": params, "optimizer": moments}, loss, metrics
 
-    def loss_and_gradients(self, params: Any, batch: Rows) -> tuple[jax.Array, Any]:
+    def loss_and_gradients(self, params: Any, batch: Rows, *base: Any) -> tuple[jax.Array, Any]:
         """The loss is the mean over the counted tokens of all devices and microbatches."""
 
-        def on_device(params: Any, rows: Rows) -> tuple[jax.Array, Any]:
-            share, gradients = self._gradients()(params, rows)
+        def on_device(*arguments: Any) -> tuple[jax.Array, Any]:
+            share, gradients = self._gradients()(*arguments)
             return self._total(share), gradients
 
-        specs = self._placement.specs(params)
-        return self._on_each_device(on_device, specs, (P(), specs))(params, batch)
+        results = (P(), self._placement.specs(params))
+        return self._on_each_device(on_device, results, params, batch, *base)
 
     def evaluate(self, state: State, batch: Rows) -> jax.Array:
-        def on_device(params: Any, rows: Rows) -> jax.Array:
-            return self._total(self._gradients().loss(params, rows))
+        def on_device(*arguments: Any) -> jax.Array:
+            return self._total(self._gradients().loss(*arguments))
 
-        params = state["params"]
-        return self._on_each_device(on_device, self._placement.specs(params), P())(params, batch)
+        return self._on_each_device(on_device, P(), state["params"], batch, *_frozen(state))
 
     def step(self, state: State, batch: Rows) -> tuple[State, jax.Array]:
         return Transformer.train_step(self, state, batch)[:2]
@@ -132,15 +147,12 @@ class Transformer:
         free_to_defer = self.config.train.accumulate > 1 and self.forward is self._own_forward
         return Gradients(self.config, self.mesh.shape, None if free_to_defer else self.forward)
 
-    def _on_each_device(self, function: Any, specs: Any, out_specs: Any) -> Any:
-        """`function(params, tokens)` on each device's shards. llama/forward.py says why."""
+    def _on_each_device(self, function: Any, results: Any, params: Any, *rest: Any) -> Any:
+        """`function(params, batch, *base)` on each device's shards. llama/forward.py says why."""
+        specs = (self._placement.specs(params), BATCH, *map(self._placement.specs, rest[1:]))
         return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=(specs, BATCH),
-            out_specs=out_specs,
-            check_vma=False,
-        )
+            function, mesh=self.mesh, in_specs=specs, out_specs=results, check_vma=False
+        )(params, *rest)
 
     def _total(self, share: jax.Array) -> jax.Array:
         return jax.lax.psum(share, split_axes(self.mesh.shape, *self.mesh.axis_names))
@@ -149,20 +161,31 @@ class Transformer:
         return {"params": params, "optimizer": self.optimizer.init(params)}
 
     def init(self, key: jax.Array) -> State:
-        return self._state_of(init_params(self.config.model, key))
+        if self.config.lora.rank is None:
+            return self._state_of(init_params(self.config.model, key))
+        base = lora.random_base(self.config, key)
+        return self._state_of(lora.init_adapters(self.config, key)) | {"base": base}
 
     def load(self) -> State | None:
         if self.config.model.pretrained is None:
             return None
-        weights = self._inputs.weights
+        weights, shapes = self._inputs.weights, self.state_shapes
         assert weights is not None
-        params = jax.tree.map(protocol.on_devices, self.state_shapes["params"], weights.tree())
+        if self.config.lora.rank is None:
+            params = jax.tree.map(protocol.on_devices, shapes["params"], weights.tree())
+            moments = protocol.shardings(shapes["optimizer"])
+            init = jax.jit(self.optimizer.init, out_shardings=moments)
+            state = {"params": params, "optimizer": init(params)}
+        else:
+            trained = protocol.shardings({key: shapes[key] for key in ("params", "optimizer")})
+            state = jax.jit(
+                lambda key: self._state_of(lora.init_adapters(self.config, key)),
+                out_shardings=trained,
+            )(jax.random.key(self.config.train.seed))
+            base = lora.pretrained_base(self.config, weights.tree())
+            state["base"] = jax.tree.map(protocol.on_devices, shapes["base"], base)
         weights.check_unchanged()
-        moments = protocol.shardings(self.state_shapes["optimizer"])
-        return {
-            "params": params,
-            "optimizer": jax.jit(self.optimizer.init, out_shardings=moments)(params),
-        }
+        return state
 
     def validation_batches(self) -> list[Any]:
         """Whole microbatches. The rows that fill the last one do not count."""
@@ -176,8 +199,8 @@ class Transformer:
         batches = []
         for first in range(0, wanted, rows):
             numbers = np.arange(first, first + rows)
-            batch: Any = np.stack([held_out.sequence(int(n) % wanted) for n in numbers])
-            if wanted % rows and takes_weights:
+            batch = data.stacked([held_out.sequence(int(n) % wanted) for n in numbers])
+            if wanted % rows and (takes_weights or isinstance(batch, Batch)):
                 batch = Batch.of(batch).of_rows(numbers < wanted)
             batches.append(batch)
         return batches
@@ -195,8 +218,9 @@ class Transformer:
     def source_files(self) -> dict[str, Path]:
         return self._inputs.source_files()
 
-    def batch(self, step: int) -> data.Rows:
-        return data.Rows(self._inputs.training, self.position(step - 1), self.rows)
+    def batch(self, step: int) -> Any:
+        rows = data.Rows(self._inputs.training, self.position(step - 1), self.rows)
+        return rows.parts(self.batch_shapes) if isinstance(self.batch_shapes, Batch) else rows
 
     def position(self, step: int) -> int:
         """How many sequences have been read when `step` is done."""

@@ -63,7 +63,7 @@ class Checkpoints:
         self._inputs = inputs or fix(workload, config)
         self.config, self.workload = config, workload
         self.folder = Path(config.checkpoint.dir).expanduser().absolute()
-        self.shapes = _by_name(workload.state_shapes)
+        self.shapes = _by_name(self._saved_part(workload.state_shapes))
         self._leads = jax.process_index() == 0
         self._lock: BaseFileLock | None = None
         if self._leads:
@@ -79,6 +79,10 @@ class Checkpoints:
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._infinite_by_design: frozenset[str] = frozenset()
+
+    def _saved_part(self, state: Any) -> Any:
+        unsaved = getattr(self.workload, "unsaved_state", ())
+        return {key: state[key] for key in state if key not in unsaved} if unsaved else state
 
     def _claim_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -98,7 +102,7 @@ class Checkpoints:
 
     def begin(self, state: Any) -> None:
         """Of a first state. A leaf that starts at infinity, as a best loss may, is meant so."""
-        self._infinite_by_design = audit(_by_name(state)).not_finite
+        self._infinite_by_design = audit(_by_name(self._saved_part(state))).not_finite
 
     def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """The leaves and the record of a step. The handlers wait for no other rank, so a rank
@@ -138,7 +142,7 @@ class Checkpoints:
                 _set_aside(damaged)
             self.saved = step
             self._seek(record)
-            structure = jax.tree.structure(self.workload.state_shapes)
+            structure = jax.tree.structure(self._saved_part(self.workload.state_shapes))
             return jax.tree.unflatten(structure, [leaves[name] for name in self.shapes])
         raise UsageError(
             f"every checkpoint in {self.folder} is damaged",
@@ -183,7 +187,7 @@ class Checkpoints:
             raise no_room.message(error, step, self.folder, whole) from None
 
     def _save(self, step: int, state: Any) -> None:
-        leaves = _by_name(state)
+        leaves = _by_name(self._saved_part(state))
         found = audit(leaves)
         self._wait()
         if broken := found.not_finite - self._infinite_by_design:

@@ -221,6 +221,8 @@ def _resume(loop: Loop) -> int:
     checkpoints = Checkpoints(loop.config, loop.workload, loop.inputs)
     if checkpoints.saved:
         loop.state = checkpoints.restore()
+        if getattr(loop.workload, "unsaved_state", ()):
+            loop.state = loop.first_state() | loop.state
     else:
         loop.state = loop.first_state()
         checkpoints.begin(loop.state)

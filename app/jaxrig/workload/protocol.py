@@ -32,6 +32,7 @@ class Workload(Protocol):
         evaluate(state, batch)     a loss, on each batch of validation_batches()
         position(step), seek(step, position), data_identity()
         fix_inputs()               a record that all ranks must share, and each checkpoint keeps
+        unsaved_state              keys of the state that no checkpoint holds
         source_files()             files to keep beside the checkpoints
     """
 
