@@ -44,7 +44,7 @@ pytest := $(VENV)/bin/python -m pytest
 pytest_pairs := $(pytest) -n 2 --dist loadfile --no-loadscope-reorder
 no_services := not docker and not scheduler
 
-.PHONY: help run export env doctor bench plan tune explain recipes rewrite calibration peer gpu-report bundle \
+.PHONY: help run export env doctor bench plan tune explain recipes rewrite fine-tuning calibration peer gpu-report bundle \
 	test test-quick test-slow test-gpu test-docker test-schedulers lint
 
 help: ## this list
@@ -66,6 +66,9 @@ recipes: $(base) $(cuda) ## estimate xla=auto against the published recipes
 
 rewrite: $(base) $(cuda) ## estimate what rewrite=fast gains on three programs
 	@$(VENV)/bin/python benchmarks/rewrite.py $(value ARGS)
+
+fine-tuning: $(base) $(cuda) ## estimate LoRA on one GPU; ARGS=--part=preparing times the data
+	@$(VENV)/bin/python benchmarks/fine_tuning.py $(value ARGS)
 
 calibration: $(base) $(cuda) ## compare plan's estimates with published measurements
 	@$(VENV)/bin/python benchmarks/calibration.py $(value ARGS)
