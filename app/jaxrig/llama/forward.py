@@ -56,6 +56,15 @@ def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
 
 
+def _tied_to(x: jax.Array, matrices: dict[str, Any]) -> dict[str, Any]:
+    """Weights in 8 bits, made to seem to depend on `x`. Where nothing gathers them, XLA would see
+    that all microbatches widen them alike, do that once before the loop, and multiply in bf16."""
+    narrow = {name: w.value for name, w in matrices.items() if is_packed(w) and w.scale is not None}
+    if narrow:
+        narrow, _ = jax.lax.optimization_barrier((narrow, jax.lax.stop_gradient(x)))
+    return matrices | {name: matrices[name]._replace(value=narrow[name]) for name in narrow}
+
+
 def count(rows: jax.Array | Batch, sizes: Mapping[str, int]) -> Any:
     """The counted tokens of all devices. With no weights, it is known before the step runs."""
     counted = jax.lax.psum(Batch.of(rows).count(), split_axes(sizes, *BATCH_AXES))
@@ -170,6 +179,8 @@ class Forward:
         @partial(jax.checkpoint, policy=_remat_policy(self.config), prevent_cse=barrier)
         def layer(shared: tuple[Any, Any], x: jax.Array, own: Any) -> tuple[jax.Array, None]:
             own_vectors, own_matrices, own_adapters = own
+            if not self._axes("fsdp"):
+                own_matrices = _tied_to(x, own_matrices)
             weights = dict(own_vectors)
             for name, shard in own_matrices.items():
                 weights[name] = {**own_vectors.get(name, {}), "kernel": whole(shard)}
