@@ -36,10 +36,10 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def keep_quiet() -> None:
     logging.getLogger("absl").addFilter(_is_news)
-    report = sys.excepthook
+    report = sys.unraisablehook
 
-    def unless_an_echo(kind: Any, error: BaseException, frames: Any) -> None:
-        if str(error) != "Event loop is closed":
-            report(kind, error, frames)
+    def unless_an_echo(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
 
-    sys.excepthook = unless_an_echo
+    sys.unraisablehook = unless_an_echo
