@@ -259,5 +259,7 @@ def test_an_arm_with_the_controls_settings_is_left_out(cli):
 def test_the_users_files_in_run_dir_are_left_alone(cli):
     name = "bench.csv"
     cli.write(f"mine/{name}", "[1]")
-    cli("bench", "++env.A=1", "run_dir=mine", "--", cli.write("job.py", "")).refused("overwritten")
+    cli("bench", "++env.A=1", "run_dir=mine", "--", cli.write("job.py", "")).refused(
+        "did not write"
+    )
     assert (cli.folder / "mine" / name).read_text() == "[1]"

@@ -118,7 +118,7 @@ def test_secrets_reach_the_ranks_and_nothing_else(here):
         job = prepare(survey(overrides), overrides)
     texts += [json.dumps(fingerprint(job, "")), command_line(overrides)]
     assert [text for text in texts if MARK in text] == []
-    assert "A_TOKEN=<hidden>" in results[1].out
+    assert "A_TOKEN=<hidden" in results[1].out  # numbered, if this process has seen another
     assert "hidden" not in results[3].out  # which would overwrite the shell's own
 
     tuned = here.folder / "tuned.yaml"

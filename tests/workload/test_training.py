@@ -111,7 +111,8 @@ def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli):
     for name, weight in exported.items():
         assert weight.dtype == ml_dtypes.bfloat16
         assert 0.005 < np.abs(weight.astype(np.float32) - tensors[name]).max() < 0.1
-    cli("export", "checkpoint.dir=ft", "export.dir=gone").refused("did not write")
+    cli("export", "checkpoint.dir=ft", "export.dir=gone").refused("started from")
+    cli("export", "checkpoint.dir=ft", "export.dir=out").refused("did not write")
 
 
 def test_with_no_learning_the_fp32_export_is_its_source_in_any_number_of_files(cli, monkeypatch):
