@@ -37,6 +37,7 @@ model:
   remat: auto
   keep: null # the same, finer: a list of qkv, attention, out and mlp. Leave remat at auto.
   gather_once: null # with train.accumulate, gather and reduce once a step; default: where it fits
+  loss_chunks: null # the head and the loss take this many parts of a sequence in turn; default: if needed
   cpu_kernels: true # false: CPU ranks run the GPU's matmul and (unfused) attention code
   attention: auto # cudnn (flash) where the GPU and dtype allow it, else xla (unfused)
   unroll: null # layers per iteration of the layer loop; default: 1, or all (see xla/unrolled.yaml)
@@ -46,6 +47,7 @@ parallel: # devices per mesh axis; the axis that parallel= names takes what is l
   fsdp: null # fully sharded: each holds a part of the weights and of the optimizer's state
   tp: null # tensor parallel: each computes a part of the heads and of the MLP
   pp: null # pipeline parallel: each holds consecutive layers
+  cp: null # context parallel: these share each sequence, and the weights as fsdp does; default: if needed
   microbatches: null # for pp; default: up to 4 per stage
 
 rewrite: # of a script or of your own workload

@@ -181,3 +181,16 @@ def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli):
     assert {4, 5} <= {
         *json.loads((cli.folder / "hf/generation_config.json").read_text())["eos_token_id"]
     }
+
+
+@pytest.mark.parametrize("lora", [(), LORA])
+def test_shared_sequences_and_a_chunked_loss_work_with_a_window_packing_and_lora(folders, lora):
+    words = ("parallel.cp=2", "model.loss_chunks=4", "train.batch_per_device=2")
+    alone, shared = (
+        model_of(folders["mistral"], *lora),
+        model_of(folders["mistral"], *lora, *words, devices=4),
+    )
+    start = with_random_adapter if lora else lambda model: protocol.initial_state(model, 0)
+    got, expected = (loss_and_gradients(model, start(model)) for model in (shared, alone))
+    for ours, theirs in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())

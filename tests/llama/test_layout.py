@@ -1,5 +1,6 @@
 import pytest
 
+from jaxrig.config import layout
 from jaxrig.config.layout import describe
 from jaxrig.config.sizing import layer_sizes
 from jaxrig.errors import UsageError
@@ -87,7 +88,7 @@ def test_a_global_batch_sets_the_accumulation_or_is_refused_with_those_that_divi
     assert on_gpus("model=llama3_8b train.global_batch=128").train.accumulate == 16
     for words, message in (
         ("train.global_batch=100", "use 96 or 104"),
-        ("train.global_batch=3", "use 8,"),
+        ("train.global_batch=3 train.batch_per_device=2", "use 16,"),
         ("train.global_batch=16 train.accumulate=3", "needs train.accumulate=2"),
     ):
         with pytest.raises(UsageError, match=message):
@@ -133,3 +134,30 @@ def test_thresholds_follow_layer_size_dtype_and_layout():
 )
 def test_published_parameter_counts(name, count):
     assert on_gpus(f"model={name}").model.parameters == count
+
+
+@pytest.mark.parametrize(
+    ("words", "devices", "cp", "chunked", "rows"),
+    [
+        ("", 8, 1, False, 8),
+        ("train.seq_len=131072 train.global_batch=1", 8, 8, False, 1),
+        ("train.seq_len=81920", 8, 1, True, 8),
+        ("train.seq_len=262144", 8, 4, True, 8),
+        ("train.seq_len=65536 lora.rank=16", 1, 1, False, 1),
+        ("train.seq_len=98304 lora.rank=16", 1, 1, True, 1),
+    ],
+)
+def test_sequences_are_shared_and_the_loss_is_chunked_only_where_needed(
+    words, devices, cp, chunked, rows
+):
+    config = on_gpus(f"model=llama3_8b {words}", devices=devices)
+    assert (config.parallel.cp, config.model.loss_chunks is not None) == (cp, chunked)
+    assert layout.microbatch_rows(config) * config.train.accumulate == rows
+
+
+def test_the_nearest_layout_that_fits_is_named():
+    config = on_gpus("model=llama3_8b parallel=tp train.seq_len=16384")
+    ways = choices.ways_to_fit(config, 4 * memory.peak_bytes(config), 70 * GIB)
+    assert "parallel=fsdp model.remat=full" in ways
+    with pytest.raises(UsageError, match=r"parallel\.cp=8 does not divide model\.heads=4"):
+        on_gpus("model=tiny model.heads=4 model.kv_heads=2 parallel.cp=8")

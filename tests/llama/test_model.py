@@ -259,3 +259,18 @@ def test_the_validation_loss_counts_each_sequence_once_whatever_the_batch(params
     model = workload(f"data.validation={tmp_path / 'v.npy'}", "train.batch_per_device=2", devices=2)
     (validation,) = actions.validation(model.config, model, model.mesh)
     assert validation.run(1, {"params": params})["val_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "devices"),
+    [
+        ("parallel.cp=4 parallel.fsdp=2 train.batch_per_device=4 model.loss_chunks=2", 8),
+        ("parallel.cp=2 parallel.tp=2 parallel.pp=2 train.batch_per_device=4", 8),
+    ],
+)
+def test_shared_sequences_and_a_chunked_loss_give_one_devices_gradients(
+    params, single_device, words, devices
+):
+    assert_same(
+        loss_and_gradients(workload(*words.split(), devices=devices), params), single_device
+    )

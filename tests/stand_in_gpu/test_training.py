@@ -36,6 +36,9 @@ def called(folder, rank=0):
         pytest.param("parallel=hsdp parallel.fsdp=2", "ncclReduceScatter", marks=pytest.mark.slow),
         pytest.param("parallel=fsdp parallel.tp=2", "ncclAllGather", marks=pytest.mark.slow),
         pytest.param("parallel=dp parallel.pp=2", "ncclSend", marks=pytest.mark.slow),
+        pytest.param(
+            "parallel.cp=2 model.loss_chunks=2", "ncclReduceScatter", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_each_layout_runs_on_four_gpus_of_one_process(cli, gpus, model, words, collective):

@@ -5,6 +5,9 @@ The sizes multiply to the number of devices. They are settled in three steps:
 1. Axes that the user sized (`parallel.tp=2`) keep their size.
 2. The axis that `parallel=` names takes the devices that are left, or as many as it can use.
 3. `dp` takes the rest, because any workload can be replicated.
+
+`parallel.cp` has no axis of its own. Its devices share the weights too, so in the mesh they are
+neighbours along fsdp, whose size there is fsdp x cp.
 """
 
 import math
@@ -45,6 +48,8 @@ def _not_dividing(given: Mapping[str, int], devices: int) -> UsageError:
 def _sizes(config: Config, devices: int, per_host: int, misfit: FindMisfit) -> dict[str, int]:
     given = {axis: size for axis in AXES if (size := getattr(config.parallel, axis))}
     sizes = dict.fromkeys(AXES, 1) | given
+    if (config.parallel.cp or 1) > 1:
+        given["cp"] = config.parallel.cp
     left, spare = divmod(devices, math.prod(given.values()))
     if spare:
         raise _not_dividing(given, devices)
@@ -89,6 +94,11 @@ def _check_workload_splits(config: Config, sizes: dict[str, int], misfit: FindMi
     found = misfit(config, sizes)
     if found is None:
         return
+    if found.axis == "cp":
+        raise UsageError(
+            f"parallel.cp={config.parallel.cp} does not divide {found.what}",
+            remedy="set parallel.cp to a number that does",
+        )
     usable = []
     for size in divisors(sizes[found.axis] * sizes["dp"]):
         still = misfit(config, sizes | {found.axis: size})
@@ -102,23 +112,39 @@ def _check_workload_splits(config: Config, sizes: dict[str, int], misfit: FindMi
 
 def fit(config: Config, devices: int, per_host: int, misfit: FindMisfit) -> ParallelConfig:
     """`config.parallel` with every size filled in. `misfit` is the workload's `Sizing.misfit`."""
-    sizes = _sizes(config, devices, per_host, misfit)
+    cp = config.parallel.cp or 1
+    if devices % cp:
+        raise _not_dividing({"cp": cp}, devices)
+
+    def on_the_mesh(config: Config, sizes: Mapping[str, int]) -> Misfit | None:
+        return misfit(config, {**sizes, "fsdp": sizes["fsdp"] * cp})
+
+    sizes = _sizes(config, devices, max(per_host // cp, 1), on_the_mesh)
     if devices > per_host and per_host % sizes["tp"]:
         raise UsageError(
             f"parallel.tp={sizes['tp']} would cross hosts of {per_host} devices",
             remedy=f"use one of {_listed(divisors(per_host))}",
         )
-    _check_workload_splits(config, sizes, misfit)
+    _check_workload_splits(config, sizes, on_the_mesh)
     return ParallelConfig(
-        fill=config.parallel.fill, microbatches=_microbatches(config, sizes), **sizes
+        fill=config.parallel.fill, cp=cp, microbatches=_microbatches(config, sizes), **sizes
     )
 
 
 def axis_sizes(parallel: ParallelConfig) -> dict[str, int]:
-    """Of a resolved layout."""
-    return {axis: getattr(parallel, axis) for axis in AXES}
+    """Of a resolved layout's mesh."""
+    sizes = {axis: getattr(parallel, axis) for axis in AXES}
+    if sizes["fsdp"] and parallel.cp:
+        sizes["fsdp"] *= parallel.cp
+    return sizes
+
+
+def microbatch_rows(config: Config) -> int:
+    """Of all devices. Those that share their sequences bring one device's number of them."""
+    devices = math.prod(axis_sizes(config.parallel).values())
+    return config.train.batch_per_device * devices // (config.parallel.cp or 1)
 
 
 def describe(parallel: ParallelConfig) -> str:
-    split = [f"{axis}={size}" for axis, size in axis_sizes(parallel).items() if size > 1]
-    return " ".join(split) or "one device"
+    sizes = {axis: getattr(parallel, axis) or 1 for axis in (*AXES, "cp")}
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"

@@ -24,9 +24,10 @@ class Execution:
     keep: tuple[str, ...] | None = None
     gather_once: bool | None = None
     cpu_kernels: bool = True
+    loss_chunks: int | None = None
 
     def __post_init__(self) -> None:
-        at_least(1, "model", self, "unroll")
+        at_least(1, "model", self, "unroll", "loss_chunks")
         one_of("model.remat", self.remat, "auto", *REMAT_SETS)
         one_of("model.attention", self.attention, "auto", "cudnn", "xla")
         if self.keep is None:

@@ -108,10 +108,11 @@ class ParallelConfig:
     tp: int | None
     pp: int | None
     microbatches: int | None
+    cp: int | None = None
 
     def __post_init__(self) -> None:
         one_of("parallel.fill", self.fill, "auto", "hsdp", *AXES)
-        at_least(1, "parallel", self, *AXES, "microbatches")
+        at_least(1, "parallel", self, *AXES, "microbatches", "cp")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ base class is the answer for a workload of which nothing is known.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,12 @@ class Sizing:
 
     def complete(self, config: Config) -> Config:
         """The config with what must be read from files, before a layout is chosen."""
+        return config
+
+    def with_cp(
+        self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
+    ) -> Config:
+        """The config with `parallel.cp`, if it needs one. `lay_out` tries a layout, or refuses."""
         return config
 
     def choose(self, config: Config, device: Memory) -> Config:

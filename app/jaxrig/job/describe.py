@@ -46,6 +46,7 @@ class CustomSizing(_Unsized):
             "precision.matmul": config.precision.matmul is not None,
             "model.pretrained": config.model.pretrained is not None,
             "train.epochs": config.train.epochs is not None,
+            "parallel.cp": (config.parallel.cp or 1) > 1,
             "lora.rank": config.lora.rank is not None,
         }
         return [

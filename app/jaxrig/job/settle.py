@@ -11,7 +11,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from jaxrig.config import layout, presets
 from jaxrig.config.schema import Config
@@ -27,12 +27,13 @@ from jaxrig.job import rewrites
 from jaxrig.versions import untested_jax
 
 
-def _with_accumulation(config: Config, devices: int) -> Config:
+def _with_accumulation(config: Config) -> Config:
     """`train.global_batch` as a number of microbatches."""
     train = config.train
     if train.global_batch is None:
         return config
-    microbatch = train.batch_per_device * devices
+    microbatch = layout.microbatch_rows(config)
+    devices = microbatch // train.batch_per_device
     count, spare = divmod(train.global_batch, microbatch)
     if spare:
         nearest = " or ".join(str(n * microbatch) for n in (count, count + 1) if n)
@@ -50,16 +51,22 @@ def _with_accumulation(config: Config, devices: int) -> Config:
     return replace(config, train=replace(train, accumulate=count))
 
 
+def _laid_out(config: Config, shape: Shape, sizing: Sizing) -> Config:
+    parallel = layout.fit(config, shape.devices, shape.per_host, sizing.misfit)
+    config = replace(config, parallel=parallel)
+    return config if sizing.kind == "script" else _with_accumulation(config)  # it has its own batch
+
+
 def without_autos(
     config: Config, shape: Shape, sizing: Sizing, fraction: float | None = None
 ) -> Config:
     """`fraction` is the share of a GPU's memory that the user gives JAX, if they have set one."""
+    device = Memory(shape.memory_bytes, fraction)
     config = sizing.complete(config)
-    parallel = layout.fit(config, shape.devices, shape.per_host, sizing.misfit)
-    config = replace(config, parallel=parallel)
-    if sizing.kind != "script":  # which has a batch of its own
-        config = _with_accumulation(config, shape.devices)
-    return sizing.choose(config, Memory(shape.memory_bytes, fraction))
+    config = sizing.with_cp(
+        config, shape.devices, device, partial(_laid_out, shape=shape, sizing=sizing)
+    )
+    return sizing.choose(_laid_out(config, shape, sizing), device)
 
 
 def _layer_size(config: Config, sizing: Sizing) -> tuple[int, str]:

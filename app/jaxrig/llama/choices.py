@@ -17,11 +17,13 @@ from jaxrig.llama import memory
 # Shares of a GPU's memory.
 ROOMY_FRACTION = 0.8  # conf/xla/unrolled.yaml lets JAX take more than this where it is needed
 _ROUGHNESS = 0.1  # left for what the arithmetic misses
+_MOST_FRACTION = 0.9  # what conf/xla/unrolled.yaml lets JAX take
 _TIGHT_FRACTION = 0.68  # XLA's scheduler aims to stay under about 0.76
 
 _CUDNN_MAX_HEAD_WIDTH = 128
 _ATTENTION_SLOWNESS = 1.3  # a FLOP of attention takes about this many times a matmul's
 _USUAL_RANK = 16
+_CHUNK_TOKENS = 4096  # enough for the head's matmuls to run at their full rate
 _GROWTH_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -115,6 +117,71 @@ def _budget(config: Config, device: Memory) -> float:
     return (ROOMY_FRACTION if config.xla.unroll else MEMORY_FRACTION) * device.bytes
 
 
+def _own_tokens(config: Config) -> int:
+    """Of each sequence, at one device's head."""
+    parallel = config.parallel
+    return config.train.seq_len // math.prod(
+        n or 1 for n in (parallel.cp, parallel.tp, parallel.pp)
+    )
+
+
+def _chunked(config: Config) -> Config:
+    if config.model.loss_chunks is not None:
+        return config
+    wanted = memory.tokens_per_device(config) / _CHUNK_TOKENS
+    chunks = min(layout.divisors(_own_tokens(config)), key=lambda count: abs(count - wanted))
+    return _with_model(config, loss_chunks=chunks if chunks > 1 else None)
+
+
+def _with_loss_chunks(config: Config, device: Memory) -> Config:
+    """Only where recomputing all layers is not enough, since small chunks make slower matmuls."""
+    chunks, tokens = config.model.loss_chunks, _own_tokens(config)
+    if chunks is not None and tokens % chunks:
+        raise UsageError(
+            f"model.loss_chunks={chunks} does not divide a device's {tokens} tokens of a sequence",
+            remedy="use a number that does",
+        )
+    if device.bytes is None:
+        return config
+    whole, chunked = (memory.peak_bytes(keeping(c, ())) for c in (config, _chunked(config)))
+    return _chunked(config) if whole > max(_budget(config, device), chunked) else config
+
+
+def _leanest_bytes(config: Config) -> int:
+    config = _with_model(config, attention=_attention(config))
+    return memory.peak_bytes(_chunked(keeping(config, ())))
+
+
+def with_cp(
+    config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
+) -> Config:
+    """The least that makes the global batch possible, and at which one sequence fits.
+
+    It multiplies the accumulation by as much, so that the global batch is what it would have been.
+    """
+    train, parallel = config.train, config.parallel
+    if parallel.cp is not None or parallel.fill != "auto" or train.batch_per_device > 1:
+        return config
+    possible = []
+    for cp in layout.divisors(devices):
+        more = 1 if train.global_batch else cp
+        candidate = replace(
+            config,
+            parallel=replace(parallel, cp=cp),
+            train=replace(train, accumulate=train.accumulate * more),
+        )
+        try:
+            needed = _leanest_bytes(lay_out(candidate))
+        except UsageError:
+            if cp == 1 and (train.global_batch or devices) >= devices:  # no cp mends that fault
+                return config
+            continue
+        if device.bytes is None or needed <= _MOST_FRACTION * device.bytes:
+            return candidate
+        possible.append(candidate)
+    return possible[0] if possible else config
+
+
 def _with_keep(config: Config, device: Memory) -> Config:
     model = config.model
     if model.remat != "auto":
@@ -152,7 +219,7 @@ def _with_unroll(config: Config, device: Memory) -> Config:
 
 
 def _with_gather_once(config: Config, device: Memory) -> Config:
-    if config.train.accumulate == 1 or config.parallel.fsdp == 1:
+    if config.train.accumulate == 1 or layout.axis_sizes(config.parallel)["fsdp"] == 1:
         return _with_model(config, gather_once=None)
     if config.model.gather_once is not None:
         return config
@@ -160,15 +227,19 @@ def _with_gather_once(config: Config, device: Memory) -> Config:
     return _with_model(config, gather_once=fits)
 
 
-def _more_devices(config: Config, fits: Callable[[Config], bool]) -> str | None:
+def _other_layout(config: Config, fits: Callable[[Config], bool]) -> str | None:
     """The fewest devices on which the model fits, fully sharded and keeping nothing."""
-    sizes = layout.axis_sizes(config.parallel)
+    parallel, devices = config.parallel, _devices(config)
     for factor in _GROWTH_FACTORS:
-        sharded = replace(config.parallel, dp=1, fsdp=sizes["dp"] * sizes["fsdp"] * factor)
-        if fits(keeping(replace(config, parallel=sharded), ())):
-            if factor > 1:
-                return f"target.count={_devices(config) * factor} parallel=fsdp model.remat=full"
-            return "parallel=fsdp model.remat=full" if sizes["dp"] > 1 else None
+        count = devices * factor
+        for cp in layout.divisors(math.gcd(count, config.model.heads, config.train.seq_len)):
+            sharded = replace(parallel, dp=1, tp=1, pp=1, microbatches=1, cp=cp, fsdp=count // cp)
+            is_new = layout.describe(sharded) != layout.describe(parallel)
+            if fits(_chunked(keeping(replace(config, parallel=sharded), ()))):
+                words = [f"target.count={count}"] if factor > 1 else []
+                words += ["parallel=fsdp", "model.remat=full"]
+                words += [f"parallel.cp={cp}"] if cp > 1 else []
+                return " ".join(words) if is_new else None
     return None
 
 
@@ -199,6 +270,7 @@ def choose(config: Config, device: Memory) -> Config:
     """In order of what each is worth: a later choice gets the memory that is left."""
     _check_precision(config)
     config = _with_model(config, attention=_attention(config))
+    config = _with_loss_chunks(config, device)
     config = _with_keep(config, device)
     config = _with_unroll(config, device)
     return _with_gather_once(config, device)
@@ -209,10 +281,15 @@ def ways_to_fit(config: Config, peak_bytes: int, limit_bytes: float) -> list[str
     scale = peak_bytes / memory.peak_bytes(config)
 
     def fits(changed: Config) -> bool:
-        return scale * memory.peak_bytes(changed) <= limit_bytes
+        # What the arithmetic misses under tp or pp says nothing of a layout without them.
+        alike = (changed.parallel.tp, changed.parallel.pp) == (
+            config.parallel.tp,
+            config.parallel.pp,
+        )
+        return (scale if alike else 1 + _ROUGHNESS) * memory.peak_bytes(changed) <= limit_bytes
 
     keep = next((keep_override(c.model) for c in _keep_choices(config) if fits(c)), None)
-    ways = [keep, _smaller_microbatch(config, fits), _more_devices(config, fits)]
+    ways = [keep, _smaller_microbatch(config, fits), _other_layout(config, fits)]
     if config.model.pretrained or config.lora.rank or _devices(config) == 1:
         ways.append(_with_lora(config, fits))
     return [way for way in ways if way] or ["a shorter train.seq_len, or a smaller model"]

@@ -9,6 +9,7 @@ that used it. A weight that came in any other way would silently train on one de
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from jaxrig.config.axes import BATCH_AXES
 from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import fp8, kernels, memory
+from jaxrig.llama import context, fp8, kernels, loss, memory
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
 from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes
 
@@ -48,27 +49,10 @@ def _remat_policy(config: Config) -> Callable[..., bool]:
     return keep
 
 
-def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    """In fp32, but only inside fused kernels. Indexing would make the gradient a scatter, which
-    needs all the logits in fp32 in memory; a mask does not."""
-    logits = logits.astype(jnp.float32)
-    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
-    return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
-
-
-def _tied_to(x: jax.Array, matrices: dict[str, Any]) -> dict[str, Any]:
-    """Weights in 8 bits, made to seem to depend on `x`. Where nothing gathers them, XLA would see
-    that all microbatches widen them alike, do that once before the loop, and multiply in bf16."""
-    narrow = {name: w.value for name, w in matrices.items() if is_packed(w) and w.scale is not None}
-    if narrow:
-        narrow, _ = jax.lax.optimization_barrier((narrow, jax.lax.stop_gradient(x)))
-    return matrices | {name: matrices[name]._replace(value=narrow[name]) for name in narrow}
-
-
-def count(rows: jax.Array | Batch, sizes: Mapping[str, int]) -> Any:
+def count(rows: jax.Array | Batch, sizes: Mapping[str, int], cp: int = 1) -> Any:
     """The counted tokens of all devices. With no weights, it is known before the step runs."""
     counted = jax.lax.psum(Batch.of(rows).count(), split_axes(sizes, *BATCH_AXES))
-    return jnp.maximum(counted, 1)
+    return jnp.maximum(counted // cp, 1)
 
 
 class Forward:
@@ -85,7 +69,10 @@ class Forward:
         self.placement = Placement(config, sizes)
         self.dtype = DTYPES[config.precision.name]
         self.fetch = partial(fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce])
-        self.kernels = kernels.choose(config)
+        self.kernels, self.cp = kernels.choose(config), config.parallel.cp or 1
+        if self.cp > 1:
+            attention = context.across_devices(self.kernels.attention, sizes, self.cp)
+            self.kernels = replace(self.kernels, attention=attention, sequence_parts=self.cp)
         model, tp = config.model, sizes["tp"]
         self.block = nnx.graphdef(
             nnx.eval_shape(lambda: Block(model, self.dtype, tp, nnx.Rngs(0), self.kernels))
@@ -97,22 +84,33 @@ class Forward:
     def total(self, params: Any, batch: Batch) -> jax.Array:
         """The sum of the losses of this device's counted tokens."""
 
-        def own(values: jax.Array) -> jax.Array:
-            return self._share(self._share(values, "tp"), "pp")
+        def inputs(values: jax.Array) -> jax.Array:
+            return self._share(context.own_part(values, self.cp), "tp")
 
+        labels = (batch.targets, batch.weights)
+        targets, weights = jax.tree.map(lambda values: self._share(inputs(values), "pp"), labels)
         packing = () if batch.segments is None else ((batch.segments, batch.positions),)
-        logits = self.logits(params, self._share(batch.tokens, "tp"), *packing)
-        losses = _cross_entropy(logits, own(batch.targets))
-        if batch.weights is not None:
-            losses *= own(batch.weights)
-        return losses.sum()
+        chunks = self.config.model.loss_chunks or 1
+        if chunks == 1:
+            return loss.total(self.logits(params, inputs(batch.tokens), *packing), targets, weights)
+        x, head = self._before_the_head(params, inputs(batch.tokens), *packing)
+        with jax.named_scope("head"):
+            linear, kernel = self.kernels.head_linear, head.logits.kernel[...]
+            return loss.in_chunks(chunks, linear, head.norm(x), kernel, targets, weights)
 
     def __call__(self, params: Any, tokens: jax.Array | Batch) -> jax.Array:
         """This device's share of the mean loss."""
-        return self.total(params, Batch.of(tokens)) / count(tokens, self.sizes)
+        return self.total(params, Batch.of(tokens)) / count(tokens, self.sizes, self.cp)
 
     def logits(self, params: Any, inputs: jax.Array, packing: Packing = None) -> jax.Array:
-        """[B, T/tp] to [B, T/(tp pp), vocab]."""
+        """[B, T/(cp tp)] to [B, T/(cp tp pp), vocab]."""
+        x, head = self._before_the_head(params, inputs, packing)
+        with jax.named_scope("head"):
+            return head(x)
+
+    def _before_the_head(
+        self, params: Any, inputs: jax.Array, packing: Packing = None
+    ) -> tuple[jax.Array, Head]:
         whole = partial(
             self.fetch, gather=self._axes("tp", "fsdp"), replicas=self._axes("dp", "pp")
         )
@@ -126,7 +124,7 @@ class Forward:
             head = params["head"]
             norm = self._replicated(head["norm"], *self.sizes)
             kernel = table.T if self.config.model.tied else whole(head["logits"]["kernel"])
-            return nnx.merge(self.head, {"norm": norm, "logits": {"kernel": kernel}})(x)
+            return x, nnx.merge(self.head, {"norm": norm, "logits": {"kernel": kernel}})
 
     def _axes(self, *axes: str) -> tuple[str, ...]:
         """Those of the axes that need a collective here."""
@@ -171,6 +169,7 @@ class Forward:
         if (self.sizes["pp"] > 1 or not self.kernels.overlaps) and not adapters:
             matrices, replicas = self._replicated(matrices, "dp"), ()
         whole = partial(self.fetch, gather=self._axes("fsdp"), replicas=replicas)
+        same_in_a_loop = self.sizes["pp"] > 1 or not self._axes("fsdp")
 
         # Without a loop between them, XLA merges a recomputed value with the forward pass's. The
         # barrier against that also stops prefetching, so it is only for where memory is the aim.
@@ -179,16 +178,19 @@ class Forward:
         @partial(jax.checkpoint, policy=_remat_policy(self.config), prevent_cse=barrier)
         def layer(shared: tuple[Any, Any], x: jax.Array, own: Any) -> tuple[jax.Array, None]:
             own_vectors, own_matrices, own_adapters = own
-            if not self._axes("fsdp"):
-                own_matrices = _tied_to(x, own_matrices)
+            beside = jax.lax.stop_gradient(x) if same_in_a_loop else None
             weights = dict(own_vectors)
             for name, shard in own_matrices.items():
-                weights[name] = {**own_vectors.get(name, {}), "kernel": whole(shard)}
+                weights[name] = {**own_vectors.get(name, {}), "kernel": whole(shard, beside=beside)}
             return nnx.merge(self.block, weights)(x, *shared, own_adapters), None
 
         def stage(x: jax.Array, packing: Packing) -> jax.Array:
             segments, positions = packing or (None, None)
-            rope = rope_angles(model, self.config.train.seq_len, positions)
+            seq_len = self.config.train.seq_len
+            if self.cp > 1:
+                whole_row = jnp.arange(seq_len)[None] if positions is None else positions
+                positions = context.own_part(whole_row, self.cp)
+            rope = rope_angles(model, seq_len, positions)
             each, stacked = partial(layer, (rope, segments)), (vectors, matrices, adapters)
             with jax.named_scope("layers"):
                 return jax.lax.scan(each, x, stacked, unroll=model.unroll or 1)[0]

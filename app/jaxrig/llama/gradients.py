@@ -47,6 +47,7 @@ class Gradients:
 
     def __init__(self, config: Config, sizes: Mapping[str, int], forward: Any = None) -> None:
         self.config, self.sizes = config, sizes
+        self.cp = config.parallel.cp or 1
         self.microbatches = config.train.accumulate
         defers = self.microbatches > 1 and forward is None
         self.summed_once = split_axes(sizes, "dp") if defers else ()
@@ -62,7 +63,7 @@ class Gradients:
 
     def __call__(self, params: Any, tokens: Rows, base: Any = None) -> tuple[jax.Array, Any]:
         weights, whole = self._pack(params), self._beside(base)
-        masters, counted = _masters(weights), count(tokens, self.sizes)
+        masters, counted = _masters(weights), count(tokens, self.sizes, self.cp)
 
         @jax.value_and_grad
         def of_microbatch(masters: Any, rows: Rows) -> jax.Array:
@@ -82,7 +83,7 @@ class Gradients:
     def _total(self, weights: Any, rows: Rows) -> jax.Array:
         if type(self.forward).__call__ is Forward.__call__:
             return self.forward.total(weights, Batch.of(rows))
-        return self.forward(weights, rows) * count(rows, self.sizes)  # a user's gives the mean
+        return self.forward(weights, rows) * count(rows, self.sizes, self.cp)  # from a user's mean
 
     def _beside(self, base: Any) -> Callable[[Any], Any]:
         """From the trained weights to all of them."""

@@ -136,8 +136,7 @@ class Inputs:
             if train.epochs:
                 raise UsageError("data.synthetic has no epochs", remedy="set train.steps")
             return train.steps
-        devices = math.prod(layout.axis_sizes(self.config.parallel).values())
-        rows, epoch = train.batch_per_device * devices * train.accumulate, self.training.windows
+        rows, epoch = layout.microbatch_rows(self.config) * train.accumulate, self.training.windows
         done, then = self._step.get("step", 0), self._step.get("data_identity", {})
         same = all(then.get(key, now) == now for key, now in self.identity.items())
         read = (self._step.get("position") or 0) if same else 0

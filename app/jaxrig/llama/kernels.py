@@ -45,6 +45,7 @@ class Kernels:
     head_linear: Kernel = jax.lax.dot_general
     attention: Kernel = _unfused_attention
     overlaps: bool = True  # whether a collective can run beside them
+    sequence_parts: int = 1  # `attention` joins this many devices' parts of a sequence
 
 
 def for_attention(attention: str, cpu: bool) -> Kernels:

@@ -151,7 +151,7 @@ class Block(nnx.Module):
             q, k = checkpoint_name((_rotate(q, rope), _rotate(k, rope)), "qkv")
         v = checkpoint_name(linear("value", x).reshape(heads), "qkv")
         window = self.model.window
-        if window is not None and window >= length:
+        if window is not None and window >= length * self.kernels.sequence_parts:
             window = None
         if segments is None:
             mixed = self.kernels.attention(q, k, v, window)

@@ -40,9 +40,14 @@ def _whole_layer_width(config: Config) -> int:
     model = config.model
     matmuls = model.width + sum(kept_widths(model).values())
     scores = model.heads * config.train.seq_len if model.attention == "xla" else 0
-    mask = config.train.seq_len if config.data.isolates else 0
+    mask = config.train.seq_len * (config.parallel.cp or 1) if config.data.isolates else 0
     # Each matmul's output passes through about one elementwise function, whose output counts too.
     return 2 * matmuls + NORM_COPIES * model.width + SCORE_COPIES * scores + mask
+
+
+def tokens_per_device(config: Config) -> int:
+    """Of a microbatch."""
+    return config.train.batch_per_device * config.train.seq_len // (config.parallel.cp or 1)
 
 
 def _activation_bytes(config: Config) -> float:
@@ -53,9 +58,9 @@ def _activation_bytes(config: Config) -> float:
         per_layer = _whole_layer_width(config)
     # A pipeline's stages also compute, and keep, while it fills and drains.
     bubble = 1 + (stages - 1) / (config.parallel.microbatches or 1)
-    logits_and_gradient = 2 * model.vocab
+    logits_and_gradient = 2 * model.vocab / (model.loss_chunks or 1)
     working = max(_whole_layer_width(config) / stages, logits_and_gradient)
-    tokens = config.train.batch_per_device * config.train.seq_len
+    tokens = tokens_per_device(config)
     return tokens * config.precision.compute_bytes * (model.layers * bubble * per_layer + working)
 
 

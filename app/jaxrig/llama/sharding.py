@@ -101,24 +101,32 @@ def fetch(
     dtype: Any,
     reduce_dtype: Any,
     axis: int = 0,
+    beside: jax.Array | None = None,
 ) -> jax.Array:
     """An fp32 shard as the whole weight in `dtype`. Its gradient is summed over all that use it.
 
     The cast comes before the gather, which halves the traffic in bf16, and again in FP8.
+
+    An 8-bit weight is made to seem to depend on `beside`. If it is the same in each turn of a loop,
+    XLA would otherwise widen it once before the loop, and then multiply in bf16.
     """
 
-    def whole(master: jax.Array, value: jax.Array | None, scale: jax.Array | None) -> jax.Array:
+    def whole(master: jax.Array, value: Any, scale: Any, beside: Any) -> jax.Array:
         weight = master.astype(dtype) if value is None else value
         if gather:
             weight = jax.lax.all_gather(weight, gather, axis=axis, tiled=True)
+        if beside is not None and scale is not None:
+            weight, _ = jax.lax.optimization_barrier((weight, beside))
         return weight if scale is None else fp8.dequantize(weight, scale, dtype)
 
-    def backward(_: None, gradient: jax.Array) -> tuple[jax.Array, None, None]:
-        return reduced(gradient, gather, replicas, reduce_dtype, axis), None, None
+    def backward(_: None, gradient: jax.Array) -> tuple[jax.Array, None, None, None]:
+        return reduced(gradient, gather, replicas, reduce_dtype, axis), None, None, None
 
     fetched = jax.custom_vjp(whole)
     fetched.defvjp(lambda *parts: (whole(*parts), None), backward)
-    return fetched(*shard) if isinstance(shard, Packed) else fetched(shard, None, None)
+    return (
+        fetched(*shard, beside) if isinstance(shard, Packed) else fetched(shard, None, None, None)
+    )
 
 
 def replicated(weight: Any, replicas: tuple[str, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,7 @@ class LlamaSizing(Sizing):
     def misfit(self, config: Config, sizes: Mapping[str, int]) -> Misfit | None:
         model, seq_len = config.model, config.train.seq_len
         fsdp, tp, pp = sizes["fsdp"], sizes["tp"], sizes["pp"]
+        cp = config.parallel.cp or 1
         rows = {"width": model.width, "mlp_width": model.mlp_width}
         # (the axis to blame, the number of parts, what is split, its size)
         splits = [
@@ -98,6 +99,8 @@ class LlamaSizing(Sizing):
             *(("fsdp", fsdp * tp, f"model.{name}", size) for name, size in rows.items()),
             ("pp", pp, "model.layers", model.layers),
             ("pp", pp * tp, "train.seq_len", seq_len),
+            ("cp", cp * tp, "model.heads", model.heads),
+            ("cp", cp * tp * pp, "train.seq_len", seq_len),
         ]
         for axis, parts, key, size in splits:
             if size % parts:
@@ -124,6 +127,11 @@ class LlamaSizing(Sizing):
         _check_not_overridden(model, read)
         return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
 
+    def with_cp(
+        self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
+    ) -> Config:
+        return choices.with_cp(config, devices, device, lay_out)
+
     def choose(self, config: Config, device: Memory) -> Config:
         return choices.choose(config, device)
 
@@ -131,6 +139,8 @@ class LlamaSizing(Sizing):
         model = config.model
         key, _, kept = choices.keep_override(model).partition("=")
         made = {"model.attention": model.attention, key: kept, "model.unroll": model.unroll}
+        if model.loss_chunks:
+            made["model.loss_chunks"] = model.loss_chunks
         if config.lora.rank:
             made["lora.base"] = config.lora.stored_as(config.precision.matmuls)
         if config.train.accumulate > 1:

@@ -4,7 +4,8 @@
 
     data/batch.py          what it trains on, and how the loss is counted
     llama/gradients.py     one device's loss and gradients, over the microbatches
-    llama/forward.py       embedding, layers and head; the layer itself is in layers.py
+    llama/forward.py       embedding, layers and head; a layer is in layers.py, the loss in loss.py
+    llama/context.py       sequences that several devices share
     llama/sharding.py      where each weight lives, by the table in config/parameters.py
     llama/lora.py          the adapter and the frozen base, where lora.rank is set
     llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
@@ -24,7 +25,7 @@ from jax.sharding import PartitionSpec as P
 from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
 from jaxrig.data.batch import Batch
-from jaxrig.llama import lora
+from jaxrig.llama import context, lora
 from jaxrig.llama.forward import Forward
 from jaxrig.llama.gradients import Gradients, Rows
 from jaxrig.llama.inputs import Inputs
@@ -57,12 +58,16 @@ class Transformer:
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
+        self._cp = config.parallel.cp or 1
+        self._batch_spec = (
+            BATCH if self._cp == 1 else P("dp")
+        )  # llama/context.py goes on from there
         self._placement = Placement(config, mesh.shape)
         self.optimizer = self._first_optimizer = self.optimizer_for(
             partial(_learning_rate, config.train)
         )
         self.forward = self._own_forward = Forward(config, mesh.shape)
-        self.rows = config.train.batch_per_device * mesh.size * config.train.accumulate
+        self.rows = config.train.batch_per_device * mesh.size // self._cp * config.train.accumulate
         self.tokens_per_step = self.rows * config.train.seq_len
         self.flops_per_step = self.tokens_per_step * flops_per_token(config)
         self.layer_parameters = config.model.layer_parameters
@@ -80,7 +85,7 @@ class Transformer:
 
     def _batch_shapes(self) -> Any:
         def rows(length: int) -> jax.ShapeDtypeStruct:
-            sharding = NamedSharding(self.mesh, BATCH)
+            sharding = NamedSharding(self.mesh, self._batch_spec)
             return jax.ShapeDtypeStruct((self.rows, length), jnp.int32, sharding=sharding)
 
         seq_len, isolates = self.config.train.seq_len, self.config.data.isolates
@@ -149,9 +154,14 @@ class Transformer:
 
     def _on_each_device(self, function: Any, results: Any, params: Any, *rest: Any) -> Any:
         """`function(params, batch, *base)` on each device's shards. llama/forward.py says why."""
-        specs = (self._placement.specs(params), BATCH, *map(self._placement.specs, rest[1:]))
+
+        def on_own_rows(params: Any, rows: Rows, *base: Any) -> Any:
+            return function(params, context.own_rows(rows, self.mesh.shape, self._cp), *base)
+
+        weights, *base = map(self._placement.specs, (params, *rest[1:]))
+        specs = (weights, self._batch_spec, *base)
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=specs, out_specs=results, check_vma=False
+            on_own_rows, mesh=self.mesh, in_specs=specs, out_specs=results, check_vma=False
         )(params, *rest)
 
     def _total(self, share: jax.Array) -> jax.Array:

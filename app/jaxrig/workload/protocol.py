@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig import versions
 from jaxrig.config.axes import MESH_AXES
+from jaxrig.config.layout import axis_sizes
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
 from jaxrig.errors import UsageError
@@ -51,7 +52,7 @@ class Workload(Protocol):
 
 def make_mesh(config: Config, devices: Sequence[Any]) -> Mesh:
     ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
-    sizes = [getattr(config.parallel, axis) for axis in MESH_AXES]
+    sizes = [axis_sizes(config.parallel)[axis] for axis in MESH_AXES]
     return Mesh(np.array(ordered).reshape(sizes), MESH_AXES)
 
 
