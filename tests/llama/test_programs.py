@@ -86,3 +86,38 @@ def test_lora_on_packed_rows_keeps_cudnn_and_fp8_and_has_no_gradient_of_the_base
     assert arm["matmul_flops_by_precision"]["fp8"] == 2 * 2 * tokens * 32 * ONE_LAYER_BYTES
     assert (arm["attention"], arm["fits"]) == ("cudnn", True)
     assert_near_the_arithmetic(arm, *words)
+
+
+def fp8_plan(cli, *words):
+    small = ("model=llama_150m", "model.layers=2", "model.vocab=256", "train.seq_len=256")
+    (arm,) = plan(cli, *small, "precision=fp8", "train.batch_per_device=1", *words)
+    return arm, {advice["kind"] for advice in arm["advice"]} & {"fp8_lost", "cudnn_lost"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "target.gpu=b200 train.accumulate=2 model.gather_once=true",
+        "target.gpu=l40s parallel=dp train.accumulate=2 model.remat=full model.unroll=2",
+        "parallel.cp=2 parallel.tp=2 parallel.pp=2 model.loss_chunks=2 model.keep=[attention]",
+        "target.count=1 lora.rank=8 train.accumulate=2 model.unroll=2",
+    ],
+)
+def test_no_choice_layout_or_generation_loses_fp8_or_cudnn(cli, words):
+    arm, lost = fp8_plan(cli, *words.split())
+    assert (lost, arm["attention"]) == (set(), "cudnn")
+    assert arm["matmul_flops_by_precision"]["fp8"] > 0.7 * arm["matmul_flops"]
+
+
+def test_plan_says_when_fp8_or_cudnn_is_lost(cli):
+    code = """
+        from jaxrig.llama import fp8, kernels
+        from jaxrig.workload.transformer import Transformer
+        fp8.dequantize = lambda x8, scale, dtype: abs(x8.astype(dtype)) * scale.astype(dtype)
+        kernels._flash_attention = kernels._unfused_attention
+        class Mine(Transformer): pass
+    """
+    cli.write("mine.py", code)
+    _, lost = fp8_plan(cli, "workload._target_=mine.Mine", "target.count=1", "model.layers=1")
+    assert lost == {"fp8_lost", "cudnn_lost"}

@@ -15,7 +15,7 @@ from jaxrig.llama import choices
 from jaxrig.plan import cudnn, memory
 from jaxrig.plan.hlo import Array, Module
 from jaxrig.plan.operations import Kernel, Loop, Operation, Start, has_matmul, walk
-from jaxrig.plan.rates import KERNEL_SECONDS, Rates
+from jaxrig.plan.rates import KERNEL_SECONDS, Rates, precision_of
 from jaxrig.plan.result import Estimate, Plan
 from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
@@ -84,6 +84,36 @@ def _fp32_matmuls(evidence: Evidence) -> Iterator[Advice]:
         f"{share:.0%} of the kernels' time; the largest makes {_place(largest)}",
         "remedy": evidence.remedy("bf16", remedy),
     }
+
+
+def _lost_kernels(evidence: Evidence) -> Iterator[Advice]:
+    """XLA makes an FP8 matmul only of one exact pattern, and of anything else a slower one."""
+    config, kernels = evidence.config, evidence.kernels()
+    if config is None or evidence.rewriting is not None:
+        return
+    wide = [
+        (kernel, times)
+        for kernel, times in kernels
+        if kernel.backend
+        and str(kernel.source).startswith("fp8.py:")
+        and precision_of(kernel.dtype) != "fp8"
+    ]
+    if wide:
+        yield {
+            "kind": "fp8_lost",
+            "evidence": f"{sum(times for _, times in wide)} matmuls a step should be FP8, and "
+            f"compiled to {wide[0][0].dtype}; the first makes {wide[0][0].shape}",
+            "remedy": "make the model's widths and its tokens per GPU multiples of 16, and leave "
+            "XLA's flags for matmuls as they are",
+        }
+    fused = {kernel.backward for kernel, _ in kernels if kernel.attention}
+    if config.model.attention == "cudnn" and fused != {False, True}:
+        yield {
+            "kind": "cudnn_lost",
+            "evidence": "model.attention is cudnn, and the program lacks cuDNN's kernel for the "
+            f"{'backward' if False in fused else 'forward'} pass",
+            "remedy": "see that the model calls its Kernels.attention",
+        }
 
 
 def _remedy_for_scores(evidence: Evidence, scores: Array, head_width: int) -> str:
@@ -268,6 +298,7 @@ def _collectives(evidence: Evidence) -> Iterator[Advice]:
 
 def of_program(evidence: Evidence) -> list[Advice]:
     checks = (
+        _lost_kernels,
         _repeated_work,
         _fp32_matmuls,
         _attention_scores,
