@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import IO, TypedDict
 
@@ -18,8 +19,8 @@ from jaxrig.config.schema import Config
 from jaxrig.data import chat_files, chat_template, chats, documents, tokenizer
 from jaxrig.data.answers import Answers, Marked
 from jaxrig.errors import UsageError, say
-from jaxrig.folders import only_one, read_record, stamps
-from jaxrig.paths import cache_dir, writable_dir, write_json
+from jaxrig.folders import read_record, stamps
+from jaxrig.paths import cache_dir, write_json
 
 FORMAT = 1
 DTYPE = np.dtype("<u4")
@@ -134,9 +135,5 @@ def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
     settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
     key = json.dumps(["conversations", FORMAT, stamps(kinds), texts, settings], sort_keys=True)
     path = cache_dir() / "tokens" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
-    entry = _stored(path)
-    if entry is None:
-        writable_dir(path.parent, "JAXRIG_CACHE_DIR")
-        with only_one(path.with_suffix(".lock"), "tokenizing these files"):
-            entry = _stored(path) or _store(path, kinds, config, texts)
-    return path, entry
+    store = partial(_store, path, kinds, config, texts)
+    return path, documents.made_once(path, partial(_stored, path), store)

@@ -12,10 +12,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,7 @@ _PROGRESS_SECONDS = 5
 _CHECK_ONCE_BYTES = 1 << 24
 # Where a long text can be cut with no effect on its tokens, and a lead-in that ends likewise.
 _CUTS = ((re.compile(r"\w(?= \w)"), "a"), (re.compile(r"\S\n(?=\S)"), "a\n"))
+Found = TypeVar("Found")
 
 
 class Entry(TypedDict):
@@ -71,14 +72,19 @@ def check_text(path: Path) -> None:
             checked.touch()
 
 
+def made_once(path: Path, find: Callable[[], Found | None], make: Callable[[], Found]) -> Found:
+    """The cache's entry at `path`. Of several processes that miss it, one makes it."""
+    if entry := find():
+        return entry
+    writable_dir(path.parent, "JAXRIG_CACHE_DIR")
+    with only_one(path.with_suffix(".lock"), "tokenizing these files"):
+        return find() or make()
+
+
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
     name = _name(kinds, list(kinds.values()), config.data.field, tokenizer.digest(config))
     path = cache_dir() / "tokens" / f"{name}.bin"
-    entry = _stored(path, config)
-    if entry is None:
-        writable_dir(path.parent, "JAXRIG_CACHE_DIR")
-        with only_one(path.with_suffix(".lock"), "tokenizing these files"):
-            entry = _stored(path, config) or _store(path, kinds, config)
+    entry = made_once(path, lambda: _stored(path, config), lambda: _store(path, kinds, config))
     return Shard(path, np.dtype(entry["dtype"]), 0, entry["tokens"]), entry
 
 

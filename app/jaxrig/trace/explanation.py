@@ -10,6 +10,7 @@ from typing import TypedDict
 from jaxrig.errors import UsageError, warn
 from jaxrig.report.advice import Advice
 from jaxrig.trace import advice, estimated, find, reader, remedies, wire
+from jaxrig.trace.programs import PROGRAMS
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
 
@@ -166,9 +167,8 @@ def scheduler_profile(trace: Path) -> bytes:
     convert = reader.from_jaxlib(
         "_profiler", "jax.experimental.profiler", "get_profiled_instructions_proto"
     )
-    data = memoryview(trace.read_bytes())
-    planes = [(wire.name_of(plane), plane) for plane in wire.parts(data, wire.PLANES)]
-    programs = [wire.as_trace(plane) for name, plane in planes if name == reader.PROGRAMS]
+    planes = wire.planes(trace.read_bytes())
+    programs = [wire.as_trace(plane) for name, plane in planes if name == PROGRAMS]
     devices = [plane for name, plane in planes if name.startswith("/device:")]
     costs: dict[bytes, bytes] = {}  # by instruction, from the first piece that has it
     with tempfile.TemporaryDirectory() as folder:  # it reads every trace of a folder

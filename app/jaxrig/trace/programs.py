@@ -11,9 +11,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrig.trace.wire import fields, varint
+from jaxrig.trace.wire import PLANE_NAME, PLANES, fields, varint
 
-_PLANES, _PLANE_NAME, _EVENT_METADATA, _MAP_VALUE = 1, 2, 4, 2
+PROGRAMS = "/host:metadata"  # the plane that holds them
+_EVENT_METADATA, _MAP_VALUE = 4, 2
 _METADATA_NAME, _STATS, _STAT_BYTES = 2, 5, 6
 _MODULE, _COMPUTATIONS, _FRAME_INDEX = 1, 3, 17
 _INSTRUCTIONS, _COMPUTATION_ID = 2, 5
@@ -133,8 +134,8 @@ class Programs:
         self._stored: dict[str, _Message] = {}  # by "jit_step(7)": its name and its id
         self._read: dict[str, dict[str, Operation]] = {}
         self._by_kernel: dict[str, dict[str, str]] = {}
-        for plane in _Message(memoryview(trace)).all(_PLANES):
-            if plane.text(_PLANE_NAME) == "/host:metadata":
+        for plane in _Message(memoryview(trace)).all(PLANES):
+            if plane.text(PLANE_NAME) == PROGRAMS:
                 for entry in plane.all(_EVENT_METADATA):
                     metadata = entry.one(_MAP_VALUE)
                     self._stored[metadata.text(_METADATA_NAME)] = metadata

@@ -22,7 +22,7 @@ from jaxrig.report import units
 from jaxrig.trace import wire
 from jaxrig.trace.columns import Columns
 from jaxrig.trace.kinds import kind_of
-from jaxrig.trace.programs import Operation, Programs
+from jaxrig.trace.programs import PROGRAMS, Operation, Programs
 
 MOST_BYTES = 2**31  # of one trace, and the most that a protobuf message can have
 _NANOSECOND = 1e-9
@@ -31,7 +31,6 @@ _FIRST_BYTE = b"\n"  # field 1 of the file's message: a plane
 _CONTAINERS = ("while", "conditional", "call")  # their events span those of their bodies
 _CUDA_GRAPH = re.compile(r"command_buffer([._]\d+)*")  # stands where an instruction's name would
 _COMPILES = re.compile(r"backend_compile")
-PROGRAMS = "/host:metadata"  # the plane that holds them
 REMEDY = "give a run folder made with profile=true, or an .xplane.pb file from jax.profiler"
 
 
@@ -179,7 +178,7 @@ class _Reader:
 
 def _devices(data: bytes, rank: int) -> list[Device]:
     reader = _Reader(Programs(data), rank)
-    planes = [(wire.name_of(plane), plane) for plane in wire.parts(memoryview(data), wire.PLANES)]
+    planes = wire.planes(data)
 
     def host_events() -> Iterator[Any]:
         hosts = (plane for name, plane in planes if name.startswith("/host:") and name != PROGRAMS)

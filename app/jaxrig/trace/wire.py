@@ -53,6 +53,10 @@ def name_of(plane: memoryview) -> str:
     return bytes(next(parts(plane, PLANE_NAME), b"")).decode(errors="replace")
 
 
+def planes(trace: bytes) -> list[tuple[str, memoryview]]:
+    return [(name_of(plane), plane) for plane in parts(memoryview(trace), PLANES)]
+
+
 def _field(number: int, content: bytes | bytearray) -> bytes:
     size, length = bytearray(), len(content)
     while length > 0x7F:
