@@ -19,7 +19,7 @@ class Command:
 
 
 _SETTINGS = ("gpu", "xla", "nccl", "env", "rewrite")
-_JOB = (*_SETTINGS, "precision", "model", "parallel", "workload", "train")
+_JOB = (*_SETTINGS, "precision", "model", "parallel", "workload", "train", "lora")
 _RUN = ("run_dir", *_JOB, "data", "launch")
 _CONFIG = ("--config-name", "--config-path", "--cfg", "--package")
 COMMANDS = {
