@@ -2,7 +2,7 @@
 
 `jnp.where` and many other functions are jitted, so a pattern would be cut at each. A jit that
 states nothing (no sharding, layout or compiler option) means nothing inside another, so it
-is inlined.
+is inlined. So are the softmax and logsumexp of jax 0.12, which have derivatives of their own.
 """
 
 from collections import defaultdict
@@ -21,6 +21,7 @@ SOLVERS = frozenset(
     """cholesky custom_linear_solve eig eigh geqrf lu qr schur svd triangular_solve
     tridiagonal_solve""".split()  # noqa: SIM905
 )
+_SOFTMAXES = ("_softmax ", "_logsumexp_impl ")  # as the debug information opens
 _RANDOM = frozenset(["random_bits", "rng_bit_generator", "rng_uniform", "threefry2x32"])
 
 
@@ -55,6 +56,30 @@ def _states_nothing(jit: Equation) -> bool:
     return not (jit.effects or params["compiler_options_kvs"] or any(layouts))
 
 
+def _is_jaxs_softmax(equation: Equation) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    where = jaxprs.opened(equation.params["call_jaxpr"]).debug_info.func_src_info or ""
+    return where.startswith(_SOFTMAXES) and places.JAX_FOLDER in where
+
+
+def _plain_softmax(call: Equation, arguments: list[Atom]) -> tuple[list[Equation], list[Atom]]:
+    """As earlier versions have it: no gradient goes through the largest value."""
+    inner, results = jaxprs.inlined(call.params["call_jaxpr"], arguments, call)
+    (stop,) = jax.make_jaxpr(jax.lax.stop_gradient)(0.0).eqns
+    equations = []
+    for equation in inner:
+        if equation.primitive.name == "reduce_max":
+            largest = Var(equation.outvars[0].aval)
+            equations.append(equation.replace(outvars=[largest]))
+            equations.append(
+                equation.replace(primitive=stop.primitive, params={}, invars=[largest])
+            )
+        else:
+            equations.append(equation)
+    return equations, results
+
+
 def _flat(
     equations: Sequence[Equation], results: Sequence[Atom], eager: bool
 ) -> tuple[list[Equation], list[Atom]]:
@@ -68,11 +93,14 @@ def _flat(
     for equation in equations:
         arguments = resolved(equation.invars)
         plain = equation.primitive.name == "jit" and _states_nothing(equation)
-        if not plain or is_solver(equation) or (eager and not _is_jaxs_own(equation)):
+        if _is_jaxs_softmax(equation):
+            inner = _plain_softmax(equation, arguments)
+        elif plain and not is_solver(equation) and (not eager or _is_jaxs_own(equation)):
+            own_lines = not _is_jaxs_own(equation)
+            inner = jaxprs.inlined(equation.params["jaxpr"], arguments, equation, own_lines)
+        else:
             flat.append(equation.replace(invars=arguments))
             continue
-        own_lines = not _is_jaxs_own(equation)
-        inner = jaxprs.inlined(equation.params["jaxpr"], arguments, equation, own_lines)
         inner_equations, inner_results = _flat(*inner, eager)
         flat += inner_equations
         aliases.update(zip(equation.outvars, inner_results, strict=True))

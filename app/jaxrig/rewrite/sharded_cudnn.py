@@ -56,9 +56,10 @@ def _aligned(mesh: Any, operands: Sequence[Any]) -> list[Any]:
 def _with_aligned_operands(rule: Callable[..., Any]) -> Callable[..., Any]:
     def aligned_rule(*arguments: Any) -> Any:
         *static, mesh, operands, results = arguments
-        is_ours = static[_LAYOUT_ARGUMENT] == _TOKENS_FIRST and operands[0].ndim == 4
-        if is_ours and not any(each.size for each in operands[_OFFSETS:_STATISTICS]):
-            operands = _aligned(mesh, operands)
+        arrays, structure = jax.tree.flatten(operands)  # jax 0.12 has an empty tuple among them
+        is_ours = static[_LAYOUT_ARGUMENT] == _TOKENS_FIRST and arrays[0].ndim == 4
+        if is_ours and not any(each.size for each in arrays[_OFFSETS:_STATISTICS]):
+            operands = jax.tree.unflatten(structure, _aligned(mesh, arrays))
         return rule(*static, mesh, operands, results)
 
     return aligned_rule
