@@ -13,7 +13,9 @@ SCRIPT = """
 import os, time
 mode = os.environ.get("MODE", "")
 if mode == "crash":
-    raise RuntimeError("RESOURCE_EXHAUSTED: planted")
+    error = RuntimeError("RESOURCE_EXHAUSTED: planted")
+    error.add_note("For simplicity: JAX has removed its internal frames")
+    raise error
 time.sleep(600 if mode == "hang" else 0)
 pace = {"slow": 0.052, "wrong": 0.01, "fast": 0.02}.get(mode, 0.04)
 for step in range(8):
@@ -41,6 +43,7 @@ def test_failing_arms_get_their_verdict_and_the_rest_go_on(cli):
     saved = cli.read("out/bench.json")
     assert verdicts(saved) == ["control", "failed", "failed", "wrong", "faster"]
     causes = [arm["cause"] for arm in saved["arms"]]
+    assert "RuntimeError: RESOURCE_EXHAUSTED: planted" in causes[1]
     assert "out of memory" in causes[1]
     assert "did not finish in 4 s" in causes[2]
     assert "loss 1 is 5" in causes[3]

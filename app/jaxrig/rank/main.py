@@ -53,7 +53,8 @@ def _abort_with_traceback(error: BaseException, spec: RankSpec) -> NoReturn:
     while frames and frames.tb_frame.f_code.co_filename in ours:
         frames = frames.tb_next
     details = "".join(traceback.format_exception(type(error), error, frames))
-    reason = traceback.format_exception_only(error)[-1].partition(": ")[2].partition("\n")[0]
+    # Not the traceback's last line, which may be a note. This `str` survives a faulty `__str__`.
+    reason = str(traceback.TracebackException.from_exception(error)).strip().partition("\n")[0]
 
     def own_hook() -> None:
         if sys.excepthook is not sys.__excepthook__:
