@@ -30,6 +30,7 @@ LOWER, RAISE = "lower ++env.XLA_CLIENT_MEM_FRACTION", "raise ++env.XLA_CLIENT_ME
         (f"{NCCL} 'Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory'", "memlock"),
         (f"{NCCL} 'MNNVL (cliqueSize 8) is available but not working'", "nvidia-imex"),
         ("NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),
+        ("INTERNAL: RET_CHECK failure (gpu_compiler.cc) dnn_support != nullptr", "did not start"),
         (NCCL, "nccl=no_p2p"),
         ("OSError: [Errno 28] No space left on device", "free space"),
         ("Number of devices 16 must equal the product of mesh_shape (8,)", "per_node"),

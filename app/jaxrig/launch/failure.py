@@ -54,7 +54,7 @@ _REMEDIES = {
         "out of memory: lower train.batch_per_device, use model.remat=full, parallel=fsdp or "
         "lora.rank=16, or raise ++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
     ),
-    r"DNN library initialization failed|Failed to initialize DNN"
+    r"DNN library initialization failed|Failed to initialize DNN|dnn_support != nullptr"
     r"|CUDNN_STATUS_(?:NOT_INIT|ALLOC|SUBLIBRARY)": (
         "cuDNN did not start. It may have found no free memory (end other processes, or lower "
         f"++env.XLA_CLIENT_MEM_FRACTION), or be the wrong one: {_OWN_LIBRARIES}"
