@@ -3,6 +3,7 @@
 A pretrained model needs no program for its first weights, which would double each job's compile.
 """
 
+import re
 import signal
 
 import numpy as np
@@ -32,7 +33,8 @@ def called(folder, rank=0):
 @pytest.mark.parametrize(
     ("words", "collective"),
     [
-        ("parallel=dp precision=fp8", "ncclAllReduce"),
+        # jax 0.10 reduces small arrays with a kernel of XLA's own.
+        ("parallel=dp precision=fp8", "ncclAllReduce|cuLaunchKernelEx all_reduce"),
         pytest.param("parallel=hsdp parallel.fsdp=2", "ncclReduceScatter", marks=pytest.mark.slow),
         pytest.param("parallel=fsdp parallel.tp=2", "ncclAllGather", marks=pytest.mark.slow),
         pytest.param("parallel=dp parallel.pp=2", "ncclSend", marks=pytest.mark.slow),
@@ -46,7 +48,9 @@ def test_each_layout_runs_on_four_gpus_of_one_process(cli, gpus, model, words, c
     cli(*model, *words, **gpus(4, log=cli.folder)).ok()
     summary = cli.read("out/summary.json")
     assert (summary["processes"], summary["devices"], summary["last_step"]) == (1, 4, 3)
-    assert called(cli.folder) >= {collective, "cudnnBackendExecute"}
+    calls = "\n".join(" ".join(call) for call in stand_in.calls(cli.folder, rank=0))
+    assert re.search(collective, calls)
+    assert "cudnnBackendExecute" in calls
 
 
 @pytest.mark.slow
