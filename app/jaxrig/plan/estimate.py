@@ -134,11 +134,11 @@ class _Replay:
 
 def kernel_times(operations: Sequence[Operation], speeds: Rates) -> list[KernelTime]:
     """Like kernels share a row, and the longest comes first. Each is timed as if it ran alone."""
-    rows: dict[tuple[str, str, str | None], KernelTime] = {}
+    rows: dict[tuple[str, str, str, str | None], KernelTime] = {}
     for kernel, times in walk(operations):
         if isinstance(kernel, Kernel):
             row = rows.setdefault(
-                (kernel.label, kernel.shape, kernel.source),
+                (kernel.label, _kind(kernel), kernel.shape, kernel.source),
                 {
                     "label": kernel.label,
                     "kind": _kind(kernel),
