@@ -97,7 +97,12 @@ def test_a_global_batch_sets_the_accumulation_or_is_refused_with_those_that_divi
 
 def test_weights_are_gathered_once_a_step_only_where_they_fit_whole():
     words = "model=llama3_8b train.global_batch=128"
-    assert [on_gpus(words, gib=gib).model.gather_once for gib in (80, 180)] == [False, True]
+    models = [on_gpus(words, gib=gib).model for gib in (48, 80, 180)]
+    assert [model.gather_once for model in models] == [False, True, True]
+    assert [model.reduces_once for model in models] == [False, False, True]
+    assert on_gpus(f"{words} model.gather_once=true").model.reduces_once
+    with pytest.raises(UsageError, match="needs whole weights"):
+        on_gpus(f"{words} model.gather_once=false model.reduce_once=true")
 
 
 def test_a_batch_that_does_not_fit_is_offered_accumulation():

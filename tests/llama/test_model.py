@@ -120,6 +120,11 @@ def test_the_forward_pass_agrees_with_numpy(params, single_device):
         ("parallel=dp train.batch_per_device=2 model.keep=[qkv,out]", 2),
         ("parallel=fsdp train.batch_per_device=2 model.gather_once=false model.remat=full", 2),
         ("parallel=dp parallel.fsdp=2 parallel.tp=2 train.batch_per_device=1", 8),
+        (
+            "parallel=fsdp parallel.tp=2 train.batch_per_device=2 model.reduce_once=false "
+            "model.unroll=4",
+            4,
+        ),
         pytest.param("parallel=pp train.batch_per_device=2", 4, marks=pytest.mark.slow),
         pytest.param("parallel=tp train.batch_per_device=2", 2, marks=pytest.mark.slow),
         pytest.param(

@@ -25,11 +25,17 @@ class Execution:
     gather_once: bool | None = None
     cpu_kernels: bool = True
     loss_chunks: int | None = None
+    reduce_once: bool | None = None
 
     def __post_init__(self) -> None:
         at_least(1, "model", self, "unroll", "loss_chunks")
         one_of("model.remat", self.remat, "auto", *REMAT_SETS)
         one_of("model.attention", self.attention, "auto", "cudnn", "xla")
+        if self.reduce_once and self.gather_once is False:
+            raise UsageError(
+                "model.reduce_once=true needs whole weights, and model.gather_once is false",
+                remedy="set model.gather_once=true",
+            )
         if self.keep is None:
             return
         for name in self.keep:
@@ -46,6 +52,11 @@ class Execution:
         if self.keep is None:
             return REMAT_SETS[self.remat]
         return tuple(name for name in KEEPABLE if name in self.keep)
+
+    @property
+    def reduces_once(self) -> bool:
+        """Of a settled config. Unless told otherwise, it goes with `gather_once`."""
+        return bool(self.gather_once) and self.reduce_once is not False
 
 
 NOT_ARCHITECTURE = ("name", "pretrained", *(field.name for field in fields(Execution)))

@@ -220,11 +220,17 @@ def _with_unroll(config: Config, device: Memory) -> Config:
 
 def _with_gather_once(config: Config, device: Memory) -> Config:
     if config.train.accumulate == 1 or layout.axis_sizes(config.parallel)["fsdp"] == 1:
-        return _with_model(config, gather_once=None)
+        return _with_model(config, gather_once=None, reduce_once=None)
     if config.model.gather_once is not None:
         return config
-    fits = config.gpu.name == "cpu" or _has_room(_with_model(config, gather_once=True), device)
-    return _with_model(config, gather_once=fits)
+    once = _with_model(config, gather_once=True)
+    if config.model.reduce_once or config.gpu.name == "cpu" or _has_room(once, device):
+        return once
+    # Unrolled layers hold their whole weights anyway. It is the whole sums that need the room.
+    gathering = _with_model(once, reduce_once=False)
+    if memory.is_unrolled(config) and _has_room(gathering, device):
+        return gathering
+    return _with_model(config, gather_once=False)
 
 
 def _other_layout(config: Config, fits: Callable[[Config], bool]) -> str | None:

@@ -23,7 +23,7 @@ from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import context, fp8, kernels, loss, memory
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
-from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes
+from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes, stacked
 
 DTYPES = {name: getattr(jnp, PRECISIONS[name].dtype) for name in COMPUTE_PRECISIONS}
 _MAKE_WHOLE_WEIGHTS = ("all_gather", "convert_element_type", "custom_vjp_call")  # primitives
@@ -59,16 +59,22 @@ class Forward:
     """Call its methods under `shard_map`.
 
     Over the `deferred` mesh axes it neither gathers weights nor sums gradients: the caller does
-    both, once for several calls.
+    both, once for several calls. Over the `gathered` ones it only sums.
     """
 
     def __init__(
-        self, config: Config, sizes: Mapping[str, int], deferred: tuple[str, ...] = ()
+        self,
+        config: Config,
+        sizes: Mapping[str, int],
+        deferred: tuple[str, ...] = (),
+        gathered: tuple[str, ...] = (),
     ) -> None:
         self.config, self.sizes, self.deferred = config, sizes, deferred
         self.placement = Placement(config, sizes)
         self.dtype = DTYPES[config.precision.name]
-        self.fetch = partial(fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce])
+        self.fetch = partial(
+            fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce], gathered=gathered
+        )
         self.kernels, self.cp = kernels.choose(config), config.parallel.cp or 1
         if self.cp > 1:
             attention = context.across_devices(self.kernels.attention, sizes, self.cp)
@@ -161,7 +167,9 @@ class Forward:
         """This device's layers as one function."""
         model = self.config.model
         vectors, adapters = self._vectors(layers), self._adapters(layers)
-        matrices = {name: module["kernel"] for name, module in layers.items() if "kernel" in module}
+        matrices = {
+            name: stacked(module["kernel"]) for name, module in layers.items() if "kernel" in module
+        }
 
         # Summing a layer's gradient over dp inside the loop lets the next layer's compute hide it.
         # Where nothing overlaps, or where a pipeline runs each layer many times, once is better.
@@ -169,7 +177,7 @@ class Forward:
         if (self.sizes["pp"] > 1 or not self.kernels.overlaps) and not adapters:
             matrices, replicas = self._replicated(matrices, "dp"), ()
         whole = partial(self.fetch, gather=self._axes("fsdp"), replicas=replicas)
-        same_in_a_loop = self.sizes["pp"] > 1 or not self._axes("fsdp")
+        same_in_a_loop = self.sizes["pp"] > 1 or not self._axes("fsdp") or bool(model.gather_once)
 
         # Without a loop between them, XLA merges a recomputed value with the forward pass's. The
         # barrier against that also stops prefetching, so it is only for where memory is the aim.
@@ -191,9 +199,9 @@ class Forward:
                 whole_row = jnp.arange(seq_len)[None] if positions is None else positions
                 positions = context.own_part(whole_row, self.cp)
             rope = rope_angles(model, seq_len, positions)
-            each, stacked = partial(layer, (rope, segments)), (vectors, matrices, adapters)
+            each, per_layer = partial(layer, (rope, segments)), (vectors, matrices, adapters)
             with jax.named_scope("layers"):
-                return jax.lax.scan(each, x, stacked, unroll=model.unroll or 1)[0]
+                return jax.lax.scan(each, x, per_layer, unroll=model.unroll or 1)[0]
 
         return stage
 

@@ -1,8 +1,9 @@
 """One device's share of a step's loss and gradients, over one microbatch or several.
 
 With several, whatever does not depend on the data is done once: the weights are cast before the
-loop, and the sum over dp comes after it. With `model.gather_once`, so are the gather and the
-reduction over fsdp, at the price of whole weights and whole fp32 sums on every device.
+loop, and the sum over dp comes after it. `model.gather_once` adds the gather over fsdp, at the
+price of whole weights on every device. `model.reduce_once` adds the reduction, at the price of
+whole fp32 sums.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import fp8, lora
+from jaxrig.llama import fp8, lora, memory
 from jaxrig.llama.forward import DTYPES, Forward, count
 from jaxrig.llama.sharding import (
     SCALE,
@@ -25,6 +26,7 @@ from jaxrig.llama.sharding import (
     names_in,
     reduced,
     split_axes,
+    stacked,
 )
 
 Path = tuple[Any, ...]
@@ -54,8 +56,9 @@ class Gradients:
         self.gathered_once = (
             split_axes(sizes, "fsdp") if defers and config.model.gather_once else ()
         )
-        self.deferred = self.summed_once + self.gathered_once
-        self.forward = forward or Forward(config, sizes, self.deferred)
+        self.scattered_once = self.gathered_once if config.model.reduces_once else ()
+        self.deferred = self.summed_once + self.scattered_once
+        self.forward = forward or Forward(config, sizes, self.deferred, self.gathered_once)
 
     def loss(self, params: Any, tokens: Rows, base: Any = None) -> jax.Array:
         """Of one microbatch. With LoRA, `params` is the adapter, and `base` the frozen model."""
@@ -124,16 +127,20 @@ class Gradients:
             largest = jax.lax.pmax(jnp.abs(master).max(axis=(1, 2)), split_axes(self.sizes, "fsdp"))
             scale = fp8.scale_for(largest, fp8.VALUES)  # [layers]
             value = fp8.quantize(master, scale[:, None, None], fp8.VALUES)
-        if self.gathered_once:
-            value = jax.lax.all_gather(
-                value, self.gathered_once, axis=self._gathered_axis(path), tiled=True
-            )
-            master = jnp.zeros(value.shape, master.dtype)
-        return Packed(master, value, scale)
+        if not self.gathered_once:
+            return Packed(master, value, scale)
+        gather = partial(jax.lax.all_gather, axis_name=self.gathered_once, tiled=True)
+        if "layers" in names_in(path) and memory.is_unrolled(self.config):
+            whole = Packed(master, [gather(layer) for layer in value], scale)
+        else:
+            whole = Packed(master, gather(value, axis=self._gathered_axis(path)), scale)
+        if self.scattered_once:
+            return whole._replace(master=jnp.zeros(stacked(whole).value.shape, master.dtype))
+        return whole
 
     def _reduced(self, path: Path, total: jax.Array) -> jax.Array:
         """The collectives that the microbatches left out."""
         if not is_matrix(path):
             return jax.lax.psum(total, self.deferred)
         dtype, axis = DTYPES[self.config.precision.reduce], self._gathered_axis(path)
-        return reduced(total, self.gathered_once, self.summed_once, dtype, axis)
+        return reduced(total, self.scattered_once, self.summed_once, dtype, axis)

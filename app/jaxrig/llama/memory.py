@@ -96,8 +96,11 @@ def _weight_bytes(config: Config) -> float:
     shard = unsharded / sizes["fsdp"]
     total = STATE_COPIES * FP32_BYTES * shard
     total += travelling * _gathered_layers(config) * model.layer_parameters / sizes["tp"]
-    if model.gather_once:
+    if model.reduces_once:
         total += FP32_BYTES * unsharded  # the sums of the microbatches' gradients
+    elif model.gather_once:
+        tables = model.parameters - model.layers * model.layer_parameters
+        total += FP32_BYTES * shard + config.precision.compute_bytes * tables / sizes["tp"]
     elif config.train.accumulate > 1:
         total += (FP32_BYTES + travelling) * shard  # those sums, and the weights cast once
     return total

@@ -24,12 +24,23 @@ class Packed(NamedTuple):
     """A matrix that was cast for its journey ahead of time, once for the whole step."""
 
     master: jax.Array  # fp32. It is not read: it only receives the gradient, if there is one.
-    value: jax.Array
+    value: Any  # an array, or a list of each layer's: see `stacked`
     scale: jax.Array | None  # of a value in 8 bits
 
 
 def is_packed(node: Any) -> bool:
     return isinstance(node, Packed)
+
+
+def stacked(weight: Any) -> Any:
+    """With its layers in one array, as a scan takes them.
+
+    Unrolled layers would copy their slices out of a stack in each microbatch. So they enter the
+    loop over microbatches apart, and are stacked inside it, where XLA cancels the two.
+    """
+    if is_packed(weight) and isinstance(weight.value, list):
+        return weight._replace(value=jnp.stack(weight.value))
+    return weight
 
 
 def names_in(path: tuple[Any, ...]) -> list[Any]:
@@ -102,10 +113,12 @@ def fetch(
     reduce_dtype: Any,
     axis: int = 0,
     beside: jax.Array | None = None,
+    gathered: tuple[str, ...] = (),
 ) -> jax.Array:
     """An fp32 shard as the whole weight in `dtype`. Its gradient is summed over all that use it.
 
-    The cast comes before the gather, which halves the traffic in bf16, and again in FP8.
+    The cast comes before the gather, which halves the traffic in bf16, and again in FP8. Over
+    the `gathered` axes, the packed value is whole already and only the gradient travels.
 
     An 8-bit weight is made to seem to depend on `beside`. If it is the same in each turn of a loop,
     XLA would otherwise widen it once before the loop, and then multiply in bf16.
@@ -113,8 +126,8 @@ def fetch(
 
     def whole(master: jax.Array, value: Any, scale: Any, beside: Any) -> jax.Array:
         weight = master.astype(dtype) if value is None else value
-        if gather:
-            weight = jax.lax.all_gather(weight, gather, axis=axis, tiled=True)
+        if missing := tuple(name for name in gather if name not in gathered):
+            weight = jax.lax.all_gather(weight, missing, axis=axis, tiled=True)
         if beside is not None and scale is not None:
             weight, _ = jax.lax.optimization_barrier((weight, beside))
         return weight if scale is None else fp8.dequantize(weight, scale, dtype)

@@ -147,6 +147,8 @@ class LlamaSizing(Sizing):
             made["train.accumulate"] = config.train.accumulate
         if model.gather_once is not None:
             made["model.gather_once"] = str(model.gather_once).lower()
+        if model.gather_once and not model.reduces_once:
+            made["model.reduce_once"] = "false"
         return made
 
     def facts(self, config: Config, memory_bytes: int | None) -> dict[str, bool]:
