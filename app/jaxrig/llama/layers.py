@@ -18,6 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxrig.config.architecture import RopeScaling
 from jaxrig.config.model import ModelConfig
 from jaxrig.llama.kernels import Kernel, Kernels
+from jaxrig.llama.swiglu import swiglu
 
 _normal = nnx.initializers.normal(0.02)
 LOW_RANK = "low_rank"  # an input times LoRA's A, which is so small that it is always kept
@@ -57,28 +58,6 @@ def _visible(segments: jax.Array, window: int | None) -> jax.Array:
     """[B, 1, T, T], apart from causality. It holds the window too: cuDNN takes none with a mask."""
     same = segments[:, None, :, None] == segments[:, None, None, :]
     return same if window is None else same & ~jnp.tri(segments.shape[1], k=-window, dtype=bool)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _swiglu(gate: jax.Array, up: jax.Array, unrolled: bool) -> jax.Array:
-    return nnx.silu(gate) * up
-
-
-def _swiglu_backward(
-    unrolled: bool, saved: tuple[jax.Array, jax.Array], g: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Written out, so that XLA makes both gradients in one pass over the layer's widest tensors."""
-    if unrolled:  # or XLA shares work with the forward pass, and keeps its results in memory
-        saved, g = jax.lax.optimization_barrier((saved, g))
-    gate, up = (x.astype(jnp.float32) for x in saved)
-    sigmoid = jax.nn.sigmoid(gate)
-    of_gate = g * up * sigmoid * (1 + gate * (1 - sigmoid))
-    return of_gate.astype(g.dtype), (g * gate * sigmoid).astype(g.dtype)
-
-
-_swiglu.defvjp(
-    lambda gate, up, unrolled: (_swiglu(gate, up, unrolled), (gate, up)), _swiglu_backward
-)
 
 
 def _linear(
@@ -131,7 +110,7 @@ class Block(nnx.Module):
             h = self._whole_sequence(self.mlp_norm(x))
             gate, up = checkpoint_name((linear("gate", h), linear("up", h)), "mlp")  # [B, T, F]
             unrolled = (self.model.unroll or 1) >= self.model.layers
-            return x + self._own_share(linear("down", _swiglu(gate, up, unrolled)))
+            return x + self._own_share(linear("down", swiglu(gate, up, unrolled)))
 
     def _attend(
         self,
