@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jaxrig.llama import fp8
+from jaxrig.llama import fp8, layers, swiglu
 from jaxrig.workload import actions, protocol
 from jaxrig.workload.transformer import Transformer
 from support import ROOT, SMALL
@@ -215,6 +216,28 @@ def test_an_fp8_linear_multiplies_rounded_operands_at_any_magnitude(size):
     for got, expected in zip((y, *backward(g)), (x8 @ w, g8 @ w.T, x8.T @ g8), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
     assert not fp8.linear(0 * x, w).any()
+
+
+def with_outliers(seed):
+    """A few values are a thousand times the rest, as in a trained model."""
+    generator = np.random.default_rng(seed)
+    values = generator.normal(size=(2, 32, 64))
+    return np.where(generator.random(values.shape) < 0.003, 1000 * values, values).astype("f")
+
+
+def test_the_bound_of_a_norms_result_is_its_largest_value():
+    norm, x = nnx.RMSNorm(64, rngs=nnx.Rngs(0)), with_outliers(0)
+    norm.scale[...] = np.linspace(-3, 2, 64, dtype=np.float32)
+    assert layers._largest_result(norm, x) == pytest.approx(np.abs(norm(x)).max(), rel=1e-5)
+
+
+def test_swiglus_fp8_gradients_keep_values_down_to_a_millionth_of_the_largest():
+    gate, up, g = map(with_outliers, range(3))
+    exact = jax.vjp(lambda gate, up: nnx.silu(gate) * up, gate, up)[1](g)
+    rounded = jax.vjp(lambda gate, up: swiglu.swiglu_fp8(gate, up, False), gate, up)[1](g)
+    for ours, theirs in zip(rounded, exact, strict=True):
+        assert not (np.frexp(ours)[0] * 8 % 1).any()  # three binary digits
+        np.testing.assert_allclose(ours, theirs, rtol=1 / 8, atol=1e-6 * np.abs(theirs).max())
 
 
 def test_a_subclass_with_a_step_of_its_own_is_not_skipped_for_the_inherited_metrics():

@@ -17,8 +17,13 @@ JAX has no scaled FP8 matmul. XLA's GPU compiler makes one of exactly this patte
 Anything else silently multiplies in bf16, so tests/llama/test_programs.py reads the program. Scales
 are powers of two. That makes the products above exact, so a CPU, which computes the pattern as it
 is written, multiplies the same numbers as a GPU.
+
+To search a tensor for its largest value, it must first be written in bf16. Where a bound is known
+beforehand (after a norm, and for SwiGLU's gradients), the kernel that makes the tensor writes FP8
+at once, and the linear is told not to round it again.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,6 +35,7 @@ VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 SCALE = (
     "fp8_scale"  # always kept for the backward pass, which then need not search the tensor again
 )
+Formats = tuple[Any, ...]  # of the operands that a linear rounds itself
 _SMALLEST_SCALE = 2.0**-100  # for a tensor of zeros
 _BY_ROWS = Layout(major_to_minor=(0, 1))
 _FRACTION_BITS = 2**23 - 1  # of an fp32 number
@@ -53,35 +59,64 @@ def dequantize(x8: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
     return x8.astype(dtype) * scale.astype(dtype)
 
 
+def row_maxima(x: jax.Array) -> jax.Array:
+    """XLA finds these in the kernel that makes `x`, or beside another reduction of its rows."""
+    return jax.lax.optimization_barrier(jnp.abs(x).max(axis=-1))
+
+
+def _by_rows(x: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
+    """cuBLAS also needs a transposed copy. Unless the first is pinned row by row, XLA carries that
+    transposition up into the norms and the residual stream, and then copies those back."""
+    return with_layout_constraint(quantize(x.reshape(-1, x.shape[-1]), scale, dtype), _BY_ROWS)
+
+
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """`x` as an operand of the pattern above."""
-    scale = checkpoint_name(scale_for(jnp.abs(x).max(), dtype), SCALE)
+    scale = checkpoint_name(scale_for(row_maxima(x).max(), dtype), SCALE)
     # The scale needs a pass of its own. Without this, XLA hands `x` to the second pass in fp32.
     x, scale = jax.lax.optimization_barrier((x, scale))
-    # cuBLAS also needs a transposed copy. Unless the first is pinned row by row, XLA carries that
-    # transposition up into the norms and the residual stream, and then copies those back.
-    x8 = with_layout_constraint(quantize(x, scale, dtype), _BY_ROWS)
-    return dequantize(x8, scale, x.dtype)
+    return dequantize(_by_rows(x, scale, dtype), scale, x.dtype)
 
 
-def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    x = _rounded(x, VALUES)
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rounded_within(x: jax.Array, largest: jax.Array, dtype: Any) -> jax.Array:
+    """`largest` bounds the magnitudes of `x`. The gradient passes as it is."""
+    scale = checkpoint_name(scale_for(largest, dtype), SCALE)
+    x8 = _by_rows(x, scale, dtype)
+    if dtype == VALUES:  # the backward pass then transposes this, and does not make `x` again
+        x8 = jax.lax.optimization_barrier(x8)
+    return dequantize(x8, scale, x.dtype).reshape(x.shape)
+
+
+rounded_within.defvjp(
+    lambda *arguments: (rounded_within.fun(*arguments), None), lambda _, __, g: (g, None)
+)
+
+
+def _forward(
+    rounds: Formats, x: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    x = _rounded(x, VALUES) if VALUES in rounds else x
     return x @ kernel, (x, kernel)
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(
+    rounds: Formats, saved: tuple[jax.Array, jax.Array], g: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    g = _rounded(g, GRADIENTS)
+    g = _rounded(g, GRADIENTS) if GRADIENTS in rounds else g
     return (
         jnp.einsum("to,io->ti", g, kernel, precision="highest"),
         jnp.einsum("ti,to->io", x, g, precision="highest"),
     )
 
 
-_matmul = jax.custom_vjp(lambda x, kernel: _forward(x, kernel)[0])
+_matmul = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
 _matmul.defvjp(_forward, _backward)
 
 
-def linear(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+def linear(
+    x: jax.Array, kernel: jax.Array, *_: Any, rounds: Formats = (VALUES, GRADIENTS), **__: Any
+) -> jax.Array:
     """The `dot_general` of an nnx.Linear. `kernel` comes from `dequantize` already."""
-    return _matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+    return _matmul(rounds, x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)

@@ -46,6 +46,7 @@ class Kernels:
     attention: Kernel = _unfused_attention
     overlaps: bool = True  # whether a collective can run beside them
     sequence_parts: int = 1  # `attention` joins this many devices' parts of a sequence
+    rounds_early: bool = False  # the norms and SwiGLU's gradient hand FP8 to the linears
 
 
 def for_attention(attention: str, cpu: bool) -> Kernels:
@@ -60,5 +61,6 @@ def choose(config: Config) -> Kernels:
     cpu = config.gpu.name == "cpu" and config.model.cpu_kernels
     kernels = for_attention(config.model.attention, cpu)
     if config.precision.matmuls == "fp8":
-        return replace(kernels, layer_linear=fp8.linear)
+        # LoRA's adapters read the same tensors, in bf16.
+        return replace(kernels, layer_linear=fp8.linear, rounds_early=not config.lora.rank)
     return kernels

@@ -17,8 +17,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrig.config.architecture import RopeScaling
 from jaxrig.config.model import ModelConfig
+from jaxrig.llama import fp8
 from jaxrig.llama.kernels import Kernel, Kernels
-from jaxrig.llama.swiglu import swiglu
+from jaxrig.llama.swiglu import swiglu, swiglu_fp8
 
 _normal = nnx.initializers.normal(0.02)
 LOW_RANK = "low_rank"  # an input times LoRA's A, which is so small that it is always kept
@@ -60,6 +61,14 @@ def _visible(segments: jax.Array, window: int | None) -> jax.Array:
     return same if window is None else same & ~jnp.tri(segments.shape[1], k=-window, dtype=bool)
 
 
+def _largest_result(norm: nnx.RMSNorm, x: jax.Array) -> jax.Array:
+    """Of `norm(x)`. XLA finds it in the pass over `x` that sums the squares."""
+    assert norm.scale is not None
+    x, scale = jax.lax.stop_gradient((x.astype(jnp.float32), norm.scale[...]))
+    mean_square = jnp.square(x).mean(axis=-1)
+    return (fp8.row_maxima(x * scale) * jax.lax.rsqrt(mean_square + norm.epsilon)).max()
+
+
 def _linear(
     inputs: int, outputs: int, *, dtype: Any, rngs: nnx.Rngs, dot: Kernel, bias: bool = False
 ) -> nnx.Linear:
@@ -75,14 +84,18 @@ class Block(nnx.Module):
         linear = partial(_linear, dtype=dtype, rngs=rngs, dot=kernels.layer_linear)
         norm = partial(nnx.RMSNorm, epsilon=model.norm_epsilon, dtype=dtype, rngs=rngs)
         self.model, self.tp, self.kernels = model, tp, kernels
+        qkv = gate_up = linear
+        if kernels.rounds_early:
+            qkv = partial(linear, dot=partial(fp8.linear, rounds=(fp8.GRADIENTS,)))
+            gate_up = partial(linear, dot=partial(fp8.linear, rounds=()))
         self.attention_norm = norm(model.width)
-        self.query = linear(model.width, model.query_width, bias=model.qkv_bias)
-        self.key = linear(model.width, model.kv_width, bias=model.qkv_bias)
-        self.value = linear(model.width, model.kv_width, bias=model.qkv_bias)
+        self.query = qkv(model.width, model.query_width, bias=model.qkv_bias)
+        self.key = qkv(model.width, model.kv_width, bias=model.qkv_bias)
+        self.value = qkv(model.width, model.kv_width, bias=model.qkv_bias)
         self.out = linear(model.query_width, model.width)
         self.mlp_norm = norm(model.width)
-        self.gate = linear(model.width, model.mlp_width)
-        self.up = linear(model.width, model.mlp_width)
+        self.gate = gate_up(model.width, model.mlp_width)
+        self.up = gate_up(model.width, model.mlp_width)
         self.down = linear(model.mlp_width, model.width)
         if model.qk_norm:
             self.query_norm = norm(model.head_width)
@@ -103,14 +116,25 @@ class Block(nnx.Module):
             return y
 
         with jax.named_scope("attention"):
-            h = self._whole_sequence(self.attention_norm(x))
+            h = self._normed(self.attention_norm, x)
             attended = self._attend(h, rope, segments, linear)
             x = x + checkpoint_name(self._own_share(attended), "out")
         with jax.named_scope("mlp"):
-            h = self._whole_sequence(self.mlp_norm(x))
+            h = self._normed(self.mlp_norm, x)
             gate, up = checkpoint_name((linear("gate", h), linear("up", h)), "mlp")  # [B, T, F]
             unrolled = (self.model.unroll or 1) >= self.model.layers
-            return x + self._own_share(linear("down", swiglu(gate, up, unrolled)))
+            activate = swiglu_fp8 if self.kernels.rounds_early else swiglu
+            return x + self._own_share(linear("down", activate(gate, up, unrolled)))
+
+    def _normed(self, norm: nnx.RMSNorm, x: jax.Array) -> jax.Array:
+        """[B, T/tp, D] to [B, T, D]."""
+        normed = self._whole_sequence(norm(x))
+        if not self.kernels.rounds_early:
+            return normed
+        largest = _largest_result(norm, x)
+        if self.tp > 1:
+            largest = jax.lax.pmax(largest, "tp")
+        return fp8.rounded_within(normed, largest, fp8.VALUES)
 
     def _attend(
         self,
