@@ -37,7 +37,7 @@ model:
   remat: auto
   keep: null # the same, finer: a list of qkv, attention, out and mlp. Leave remat at auto.
   gather_once: null # with train.accumulate, gather the weights once a step; default: where it fits
-  reduce_once: null # and reduce their gradients once; default: with gather_once, where it fits
+  reduce_once: null # and reduce their gradients once; default: where that fits and is faster
   loss_chunks: null # the head and the loss take this many parts of a sequence in turn; default: if needed
   cpu_kernels: true # false: CPU ranks run the GPU's matmul and (unfused) attention code
   attention: auto # cudnn (flash) where the GPU and dtype allow it, else xla (unfused)

@@ -57,11 +57,14 @@ def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):
 
 
 @pytest.mark.slow
-def test_accumulation_gathers_and_reduces_once_where_that_fits(cli):
-    (arm,) = plan(cli, "model=llama_400m", "model.layers=2", "train.accumulate=4")
-    assert {c["kind"] for c in arm["collectives"]} >= {"all-gather", "reduce-scatter"}
-    assert [c for c in arm["collectives"] if c["in_loop"]] == []
-    assert 1 <= excess_flops(arm) <= 1.03
+def test_accumulation_gathers_once_and_with_no_nvlink_reduces_once(cli):
+    words = ("model=llama_400m", "model.layers=2", "train.accumulate=4", "target.gpu=l40s,h100")
+    pcie, nvlink = plan(cli, *words)
+    assert {c["kind"] for c in pcie["collectives"]} >= {"all-gather", "reduce-scatter"}
+    assert [c for c in pcie["collectives"] if c["in_loop"]] == []
+    in_loop = {c["kind"] for c in nvlink["collectives"] if c["in_loop"]}
+    assert in_loop - {"all-reduce"} == {"reduce-scatter"}
+    assert all(1 <= excess_flops(arm) <= 1.03 for arm in (pcie, nvlink))
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ class Memory:
 
     bytes: int | None  # None on the CPU, and where NVML does not tell
     fraction: float | None = None  # the share that the user gives JAX, if they have set one
+    nvlink: bool = False  # whether NVLink joins it to all the job's other devices
 
 
 class Sizing:

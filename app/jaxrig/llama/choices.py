@@ -224,13 +224,15 @@ def _with_gather_once(config: Config, device: Memory) -> Config:
     if config.model.gather_once is not None:
         return config
     once = _with_model(config, gather_once=True)
-    if config.model.reduce_once or config.gpu.name == "cpu" or _has_room(once, device):
+    if config.model.reduce_once or config.gpu.name == "cpu":
         return once
-    # Unrolled layers hold their whole weights anyway. It is the whole sums that need the room.
-    gathering = _with_model(once, reduce_once=False)
-    if memory.is_unrolled(config) and _has_room(gathering, device):
-        return gathering
-    return _with_model(config, gather_once=False)
+    ways = [once]
+    if memory.is_unrolled(config):  # such layers hold their whole weights anyway
+        gathering = _with_model(once, reduce_once=False)
+        # On NVLink, reducing a microbatch's gradients costs less than adding them to whole sums.
+        ways = [gathering] if device.nvlink else [once, gathering]
+    fitting = (way for way in ways if _has_room(way, device))
+    return next(fitting, _with_model(config, gather_once=False))
 
 
 def _other_layout(config: Config, fits: Callable[[Config], bool]) -> str | None:
