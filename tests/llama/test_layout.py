@@ -105,6 +105,12 @@ def test_weights_are_gathered_once_a_step_only_where_they_fit_whole():
         on_gpus(f"{words} model.gather_once=false model.reduce_once=true")
 
 
+def test_unrolling_leaves_room_for_the_fp8_inputs_that_it_keeps():
+    words = "model=llama3_8b precision=fp8 train.batch_per_device=4"
+    models = [on_gpus(words, 4, gib=gib, generation="blackwell").model for gib in (184, 268)]
+    assert [model.unroll for model in models] == [1, 32]
+
+
 def test_a_batch_that_does_not_fit_is_offered_accumulation():
     config = on_gpus("model=llama2_7b train.batch_per_device=8 model.remat=matmuls model.unroll=1")
     ways = choices.ways_to_fit(config, memory.peak_bytes(config), 60 * GIB)

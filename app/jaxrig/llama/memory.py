@@ -56,6 +56,10 @@ def _activation_bytes(config: Config) -> float:
     per_layer = model.width + sum(kept_widths(model)[name] for name in model.kept)
     if model.remat == "none":
         per_layer = _whole_layer_width(config)
+    if config.precision.matmuls == "fp8" and is_unrolled(config) and keeps_all_matmuls(model):
+        # XLA keeps the linears' inputs too, in 8 bits, instead of making them again.
+        inputs = 2 * model.width + model.query_width + model.mlp_width
+        per_layer += inputs // config.precision.compute_bytes
     # A pipeline's stages also compute, and keep, while it fills and drains.
     bubble = 1 + (stages - 1) / (config.parallel.microbatches or 1)
     logits_and_gradient = 2 * model.vocab / (model.loss_chunks or 1)
