@@ -23,17 +23,25 @@ HEADER = (
 )
 
 
+def gpu(run: dict[str, Any]) -> str:
+    return run.get("gpu", "h100")
+
+
 def name(run: dict[str, Any]) -> str:
-    return f"{run['model']}, {run['gpus']} H100, {run['precision']}"
+    return f"{run['model']}, {run['gpus']} {gpu(run).upper()}, {run['precision']}"
 
 
 def overrides(run: dict[str, Any]) -> list[str]:
     words = [*PUBLISHED["common"], *PUBLISHED["models"][run["model"]]]
-    words += [f"target.count={run['gpus']}", f"precision={run['precision']}"]
+    words += [
+        f"target.gpu={gpu(run)}",
+        f"target.count={run['gpus']}",
+        f"precision={run['precision']}",
+    ]
     if "dp" in run:
         words += ["parallel=fsdp", f"parallel.dp={run['dp']}"]
     kinds = ("all_reduce", "all_gather", "reduce_scatter")
-    for kind, mib in zip(kinds, run["thresholds_mib"], strict=True):
+    for kind, mib in zip(kinds, run.get("thresholds_mib", ()), strict=False):
         words.append(f"++xla.flags.xla_gpu_{kind}_combine_threshold_bytes={mib * 2**20}")
     return words
 
