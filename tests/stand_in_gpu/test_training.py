@@ -35,7 +35,11 @@ def called(folder, rank=0):
     [
         # jax 0.10 reduces small arrays with a kernel of XLA's own.
         ("parallel=dp precision=fp8", "ncclAllReduce|cuLaunchKernelEx all_reduce"),
-        pytest.param("parallel=hsdp parallel.fsdp=2", "ncclReduceScatter", marks=pytest.mark.slow),
+        pytest.param(
+            "parallel=hsdp parallel.fsdp=2 train.accumulate=2",
+            "ncclReduceScatter",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("parallel=fsdp parallel.tp=2", "ncclAllGather", marks=pytest.mark.slow),
         pytest.param("parallel=dp parallel.pp=2", "ncclSend", marks=pytest.mark.slow),
         pytest.param(
