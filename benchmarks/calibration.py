@@ -40,9 +40,10 @@ def overrides(run: dict[str, Any]) -> list[str]:
     ]
     if "dp" in run:
         words += ["parallel=fsdp", f"parallel.dp={run['dp']}"]
-    kinds = ("all_reduce", "all_gather", "reduce_scatter")
-    for kind, mib in zip(kinds, run.get("thresholds_mib", ()), strict=False):
-        words.append(f"++xla.flags.xla_gpu_{kind}_combine_threshold_bytes={mib * 2**20}")
+    if "thresholds_mib" in run:
+        kinds = ("all_reduce", "all_gather", "reduce_scatter")
+        for kind, mib in zip(kinds, run["thresholds_mib"], strict=True):
+            words.append(f"++xla.flags.xla_gpu_{kind}_combine_threshold_bytes={mib * 2**20}")
     return words
 
 
