@@ -126,6 +126,7 @@ def test_the_forward_pass_agrees_with_numpy(params, single_device):
             "model.unroll=4",
             4,
         ),
+        ("parallel=fsdp train.batch_per_device=2 model.reduce_once=true model.unroll=4", 2),
         pytest.param("parallel=pp train.batch_per_device=2", 4, marks=pytest.mark.slow),
         pytest.param("parallel=tp train.batch_per_device=2", 2, marks=pytest.mark.slow),
         pytest.param(
