@@ -119,6 +119,7 @@ checkpoint:
 
 export:
   dir: null # where `jaxrig export` writes the Hugging Face folder
+  step: null # the checkpoint to export; default: the newest
   dtype: fp32 # or bf16, which is half the size but rounds small updates away
   adapter: false # of a LoRA run: write an adapter for PEFT, and not the merged model
 

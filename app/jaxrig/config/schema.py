@@ -134,7 +134,7 @@ class LaunchConfig:
     output: str = "all"
 
     def __post_init__(self) -> None:
-        one_of("launch.mode", self.mode, "per_gpu", "per_node")
+        one_of("launch.mode", self.mode, "auto", "per_gpu", "per_node")
         one_of("launch.output", self.output, "all", "first")
         one_of("launch.scheduler", self.scheduler, "auto", "none")
         at_least(1, "launch", self, "processes", "nodes", "join_seconds")
@@ -227,8 +227,10 @@ class ExportConfig:
     dir: str | None = None
     dtype: str = "fp32"
     adapter: bool = False
+    step: int | None = None
 
     def __post_init__(self) -> None:
+        at_least(1, "export", self, "step")
         one_of("export.dtype", self.dtype, *COMPUTE_PRECISIONS)
 
 
