@@ -11,6 +11,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from jaxrig.errors import UsageError, say, warn
 
 LOCK = ".jaxrig.lock"
+RUN_LOCK = ".jaxrig.run"  # not LOCK, since a rank takes that one where run_dir is checkpoint.dir
+_claimed: dict[Path, BaseFileLock] = {}
 
 
 def read_record(path: Path, *keys: str) -> dict[str, Any]:
@@ -65,3 +67,22 @@ def only_one(lock: Path, doing: str) -> Iterator[None]:
         yield
     finally:
         held.release()
+
+
+def claim_run_dir(folder: Path) -> None:
+    """Keep other jobs' results out, until `release_run_dirs` or the end of this process."""
+    folder = folder.resolve()
+    if folder in _claimed:
+        return
+    lock = take_lock(folder / RUN_LOCK)
+    if lock is None:
+        raise UsageError(
+            f"another job is writing to {folder}",
+            remedy="wait for that job or stop it, or set run_dir to another folder",
+        )
+    _claimed[folder] = lock
+
+
+def release_run_dirs() -> None:
+    while _claimed:
+        _claimed.popitem()[1].release()

@@ -35,3 +35,17 @@ def test_the_metrics_of_a_crashed_run_are_still_jaxrigs(tmp_path, text):
     (tmp_path / "metrics.jsonl").write_text(text)
     files.check(tmp_path, trains=True)
     assert files.find(tmp_path, "metrics.jsonl")
+
+
+def test_a_second_job_is_refused_before_it_changes_anything(cli):
+    script = cli.write("job.py", "import time\nprint('running')\nwhile True: time.sleep(0.05)")
+    folder = cli.folder / "out/train.seed=2"
+    cli.start("run_dir='out/train.seed=2'", "--", script).wait_to_print("running")
+    before = {path: path.read_bytes() for path in folder.glob("*.*[nl]")}
+    for words in (["run"], ["bench"], ["plan", "target.gpu=h100"]):
+        second = cli.start(*words, "run_dir='out/train.seed=2'", "--", script)
+        second.finish(60).refused("another job is writing to")
+    sweep = cli.start("-m", "train.seed=1,2", "run_dir=out", "--", script)
+    sweep.finish(60).refused("another job is writing to")
+    assert {path: path.read_bytes() for path in folder.glob("*.*[nl]")} == before != {}
+    assert list(folder.parent.iterdir()) == [folder]

@@ -6,7 +6,9 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from jaxrig import folders
 from jaxrig.commands import run
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import Override, Overrides, grid, merged, swept
@@ -26,7 +28,7 @@ class Run:
 
 def _folders(names: Sequence[str]) -> list[str]:
     """By values and not by position, so that an edited sweep resumes no other run's checkpoint."""
-    folders = []
+    found = []
     for index, name in enumerate(names):
         exact = name.replace(" ", ",")
         folder = re.sub(r"[^\w=,.+-]", "_", exact, flags=re.ASCII)[:_LONGEST_FOLDER]
@@ -34,8 +36,8 @@ def _folders(names: Sequence[str]) -> list[str]:
             folder += f"-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
         if repeats := names[:index].count(name):
             folder += f"@{repeats + 1}"
-        folders.append(folder)
-    return folders
+        found.append(folder)
+    return found
 
 
 def runs(invocation: Invocation) -> list[Run]:
@@ -61,11 +63,24 @@ def runs(invocation: Invocation) -> list[Run]:
     return [Run(name, overrides) for name, overrides in zip(names, combinations, strict=True)]
 
 
+def _refuse_busy_folders(planned: Sequence[Run]) -> None:
+    """The same sweep, started twice, would otherwise take turns in each other's folders."""
+    for each in planned:
+        site = survey(each.overrides)
+        if site.cluster.index or not site.config.run_dir:
+            continue
+        folder = Path(site.config.run_dir).expanduser()
+        if (folder / folders.RUN_LOCK).exists():
+            folders.claim_run_dir(folder)
+            folders.release_run_dirs()
+
+
 def main(invocation: Invocation) -> int:
     if not swept(invocation.overrides):
         warn("-m has nothing to sweep: write key=a,b, or choice(a,b) under env. and xla.flags.")
         return run.main(invocation)
     planned, failed = runs(invocation), []
+    _refuse_busy_folders(planned)
     for number, each in enumerate(planned, 1):
         tell(f"run {number} of {len(planned)}: {each.name}")
         try:
@@ -73,6 +88,7 @@ def main(invocation: Invocation) -> int:
         except UsageError as error:
             say(f"error: {error}")
             code = 2
+        folders.release_run_dirs()
         if code in _STOPPED:
             return code
         if code:

@@ -7,6 +7,7 @@ from jaxrig.commands.invocation import Invocation
 from jaxrig.config import arms
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.hardware import cuda
+from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
 from jaxrig.report import page, plan_text
 from jaxrig.versions import versions
@@ -27,8 +28,7 @@ def main(invocation: Invocation) -> int:
     cuda.require_build("compiling for a GPU")
     for note in dict.fromkeys(note for target in targets for note in target.environment.notes):
         warn(note)
-    named = targets[0].config.run_dir
-    run_dir = paths.writable_dir(named, "run_dir") if named else paths.new_run_dir("plan")
+    run_dir = own_run_dir(targets[0].config.run_dir, "plan")
     say(f"compiling {len(targets)} arm{'s' * (len(targets) > 1)}")
     if invocation.script:
         say("the script runs up to its step, once for each arm; its output goes to the arm's log")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from jaxrig import paths
+from jaxrig import folders, paths
 from jaxrig.cluster import rendezvous
 from jaxrig.cluster.agreement import agree
 from jaxrig.cluster.launchers import LOOPBACK
@@ -15,12 +15,20 @@ from jaxrig.launch.failure import Failure
 from jaxrig.launch.supervisor import OnEvent, Outcome, Supervisor
 
 
+def own_run_dir(name: str | None, kind: str) -> Path:
+    """The named folder or a new one, which no other job may write to meanwhile."""
+    folder = paths.writable_dir(name or paths.new_run_dir(kind), "run_dir")
+    folders.claim_run_dir(folder)
+    return folder
+
+
 def shared_run_dir(site: Site, kind: str) -> Path:
-    """The folder for results. Launcher 0 names a new one for all."""
-    name = site.config.run_dir
-    fresh = (
-        str(paths.new_run_dir(kind).relative_to(Path.cwd())) if site.leads and not name else None
-    )
+    """The folder for results. Launcher 0 names a new one, and claims it for all."""
+    name, fresh = site.config.run_dir, None
+    if site.leads:
+        folder = own_run_dir(name, kind)
+        if not name:
+            fresh = str(folder.relative_to(Path.cwd()))
     fresh = site.peers.first(fresh)
     return paths.writable_dir(name or fresh or Path("outputs", kind), "run_dir")
 
