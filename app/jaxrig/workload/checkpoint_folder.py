@@ -1,6 +1,6 @@
 """What is in a `checkpoint.dir`, and which of it is jaxrig's. Needs no JAX.
 
-    jaxrig.json     the format version, and the model that the checkpoints belong to
+    jaxrig.json     the format version, the run's id, and the model that the checkpoints belong to
     100/            step 100, as Orbax writes it: state/ and data/
     100.damaged/    a step that did not load, set aside
     jaxrig.source/  the config and tokenizer that the model came with, for `jaxrig export`;
@@ -33,6 +33,7 @@ MANIFEST = "jaxrig.json"
 SOURCE = "jaxrig.source"
 STATE, DATA = "state", "data"  # the two items of a step
 
+_ID_BYTES = 16
 _STEPS_LOCK = ".jaxrig.steps"
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a killed job take a moment to go
 _OTHER_NAME = "-jaxrig"  # follows a step's number where the user has a folder of that name
@@ -218,8 +219,24 @@ def read_identity(folder: Path) -> dict[str, Any]:
     return manifest["identity"]
 
 
+def run_id(folder: Path) -> str:
+    """Of the run that saved the folder's steps. It stays through a resume and a move.
+
+    Earlier releases wrote none. Their run is known by its newest step, whose metadata holds the
+    nanosecond of its save, and a resume keeps that id.
+    """
+    if known := folders.read_record(folder / MANIFEST).get("run"):
+        return str(known)
+    newest = list(steps(folder).values())[-1]
+    marks = [folders.read_record(newest / "_CHECKPOINT_METADATA"), record_of(newest)]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[: 2 * _ID_BYTES]
+
+
 def write_identity(folder: Path, identity: dict[str, Any]) -> None:
-    paths.write_json(folder / MANIFEST, {"format": CHECKPOINT_FORMAT, "identity": identity})
+    """A folder with no step begins a new run."""
+    run = run_id(folder) if steps(folder) else os.urandom(_ID_BYTES).hex()
+    manifest = {"format": CHECKPOINT_FORMAT, "run": run, "identity": identity}
+    paths.write_json(folder / MANIFEST, manifest)
 
 
 def check_manifest(folder: Path, ours: dict[str, Any]) -> None:
