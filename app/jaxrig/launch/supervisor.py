@@ -20,6 +20,7 @@ from jaxrig.rank.channel import STACK_SIGNAL
 from jaxrig.rank.events import Event, Reports
 from jaxrig.rank.spec import RankSpec
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TICK_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 2.5  # for a failed rank's exit handlers
 _STACK_SECONDS = 1.0
@@ -43,6 +44,16 @@ def _own_failure(error: OSError, run_dir: str) -> Failure:
         cause = f"cannot write to {run_dir}: {error.strerror}"
         remedy = "free space, or set run_dir or checkpoint.dir to another disk"
     return Failure(code=1, cause=cause, remedy=remedy, retry=False, kind="launcher")
+
+
+def _stop_signal(rank: Rank) -> int | None:
+    """The SIGTERM or SIGINT that a rank has had, be it the only process to get one."""
+    if "signalled" in rank.reports:
+        return int(rank.reports["signalled"]["signal"])
+    failure = rank.failure()
+    if failure and failure.kind == "killed" and failure.code - 128 in _STOP_SIGNALS:
+        return failure.code - 128
+    return None
 
 
 @dataclass
@@ -79,12 +90,14 @@ class Supervisor:
             finally:
                 self._outcome.seconds = time.monotonic() - self._watchdog.started
                 self._end(guardian)
+        if not self._outcome.failure and not self._outcome.stopped_by:  # in a rank's last words
+            self._outcome.stopped_by = next(filter(None, map(_stop_signal, self._ranks)), None)
         self._outcome.reports = {rank.number: rank.reports for rank in self._ranks}
         return self._outcome
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        numbers = [signal.SIGINT, signal.SIGTERM]
+        numbers = list(_STOP_SIGNALS)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
             numbers.append(signal.SIGHUP)
         before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
@@ -128,6 +141,8 @@ class Supervisor:
             while self._signals:
                 self._stop(self._signals.pop(0), repeated=True)
             if self._kill_at is None:
+                self._follow_a_stopped_rank()
+            if self._kill_at is None:
                 self._look_for_failure()
             elif not over and (time.monotonic() > self._kill_at or self._nothing_to_wait_for()):
                 say("killing the ranks that have not stopped")
@@ -167,7 +182,13 @@ class Supervisor:
         if lost := self.peers.lost():
             raise lost
 
-    def _stop(self, number: int, repeated: bool) -> None:
+    def _follow_a_stopped_rank(self) -> None:
+        for rank in self._ranks:
+            if number := _stop_signal(rank):
+                self._stop(number, repeated=False, where=f" in rank {rank.number}")
+                return
+
+    def _stop(self, number: int, repeated: bool, where: str = "") -> None:
         """A second Ctrl-C kills. A second SIGTERM does not: schedulers send it to every process."""
         if self._kill_at is not None:
             if repeated and number == signal.SIGINT:
@@ -179,11 +200,12 @@ class Supervisor:
         terminal.hurry()
         self.peers.post(stop=number)
         say(
-            f"{signal.Signals(number).name}: stopping the ranks; Ctrl-C, or "
+            f"{signal.Signals(number).name}{where}: stopping the ranks; Ctrl-C, or "
             f"{self.launch.stop_seconds:g} s, kills them"
         )
         for rank in self._ranks:
-            rank.signal(signal.SIGINT if self._interrupts() else signal.SIGTERM)
+            if not rank.reports.get("signalled", {}).get("acts"):
+                rank.signal(signal.SIGINT if self._interrupts() else signal.SIGTERM)
             rank.signal(signal.SIGCONT)
 
     def _failure_of(self, rank: Rank) -> Failure | None:
@@ -199,6 +221,9 @@ class Supervisor:
                 return
             for rank in self._ranks:
                 rank.has_exited()
+            if any(map(_stop_signal, self._ranks)):  # the others only miss that one
+                self._follow_a_stopped_rank()
+                return
             failures = [failure for failure in map(self._failure_of, self._ranks) if failure]
             first = min(failures, key=lambda failure: failure.time)
             left = [r.number for r in self._ranks if r.code == 0 and "last_line" not in r.reports]

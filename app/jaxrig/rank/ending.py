@@ -1,12 +1,15 @@
-"""What a rank reports between its script's last line and its exit."""
+"""What a rank reports of its end: a signal that stops it, and what follows its last line."""
 
 import atexit
 import os
+import signal
 import sys
 import threading
 from typing import Any
 
-from jaxrig.rank import channel
+from jaxrig.rank import channel, internals
+
+_NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"  # JAX's, set by the first rank that gets SIGTERM
 
 
 class _Threads:
@@ -39,8 +42,32 @@ def _own_modules() -> list[str]:
     return sorted(files)
 
 
+def report_signal(number: int, acts: bool = True) -> None:
+    """The launcher may not have had it. `acts` says that this rank needs no other to stop.
+
+    It is sent from a thread, since a signal's handler may have interrupted another `emit`.
+    """
+    fields = {"signal": int(number), "acts": acts}
+    threading.Thread(target=channel.emit, args=["signalled"], kwargs=fields).start()
+
+
+def _had_preemption_notice() -> bool:
+    """JAX swallows the SIGTERM, and a script that saves on its notice then ends with code 0."""
+    if "jax" not in sys.modules:
+        return False
+    import jax
+
+    client = internals.get("jax._src.distributed:global_state.client")
+    try:
+        return bool(client and client.key_value_try_get(_NOTICE_KEY))
+    except jax.errors.JaxRuntimeError:  # there is no such key
+        return False
+
+
 def after_last_line() -> None:
     channel.emit("last_line")
+    if _had_preemption_notice():
+        report_signal(signal.SIGTERM)
     channel.each_beat(_Threads())
     # The newest exit handler runs first, once Python has waited for the threads.
     atexit.register(lambda: channel.emit("done", modules=_own_modules()))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import resource
+import signal
 import statistics
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from jax.experimental import multihost_utils
 from jaxrig import paths
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
-from jaxrig.rank import channel, profiler
+from jaxrig.rank import channel, ending, profiler
 from jaxrig.rank.spec import RankSpec
 from jaxrig.workload import actions, checkpoint_folder, feed, inputs, protocol
 from jaxrig.workload.actions import Action
@@ -246,8 +247,13 @@ def train(spec: RankSpec) -> None:
     def preempted(step: int) -> bool:
         """After a SIGTERM, JAX tells all ranks so at the same step."""
         listening = saves and jax.config.jax_enable_preemption_service
-        return listening and multihost_utils.reached_preemption_sync_point(step)
+        if not listening or not multihost_utils.reached_preemption_sync_point(step):
+            return False
+        ending.report_signal(signal.SIGTERM)
+        return True
 
+    # A KeyboardInterrupt would lose the steps since the last save. The launcher stops all ranks.
+    signal.signal(signal.SIGINT, lambda number, _: ending.report_signal(number, acts=False))
     loop.report(last_step=loop.train(done, preempted))
 
 
