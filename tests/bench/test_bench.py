@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from support import wait_for
+from support import RANKS, wait_for
 
 pytestmark = pytest.mark.processes
 SCRIPT = """
@@ -193,7 +193,7 @@ def test_known_formats_and_a_nan(cli):
             if step * pace % 1 == 0:
                 print(f"\\r{step}/48 [00:01<00:04, {1 / pace:5.2f}it/s, train_loss={loss}]", end="")
     """
-    words = ("++env.MODE=choice(slow,fast,nan)", "bench.trials=2", "launch.processes=2")
+    words = ("++env.MODE=choice(slow,fast,nan)", "bench.trials=2", RANKS)
     result = cli("bench", "--json", *words, "--", cli.write("job.py", code)).json()
     assert verdicts(result) == ["control", "faster", "wrong"]
     assert (result["winner"], result["arms"][1]["step_seconds"]) == (

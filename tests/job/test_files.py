@@ -4,6 +4,7 @@ import pytest
 
 from jaxrig.errors import UsageError
 from jaxrig.job import files
+from support import RANKS
 
 pytestmark = pytest.mark.processes
 
@@ -14,7 +15,7 @@ def test_a_users_files_stay_and_jaxrigs_are_replaced(cli):
         cli.write(name, text)
     script = cli.write("job.py", "open('summary.json', 'w').write('mine')")
     for ranks in (1, 2):
-        said = cli("run_dir=.", f"launch.processes={ranks}", "--", script).ok().err
+        said = cli("run_dir=.", f"launch.processes={ranks}", RANKS, "--", script).ok().err
         assert "config.yaml is not jaxrig's" in said
         assert cli.read("jaxrig-summary.json")["processes"] == ranks
     for name, text in (own | {"summary.json": "mine"}).items():

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from support import H100
+from support import H100, RANKS
 
 pytestmark = pytest.mark.processes
 
@@ -29,7 +29,9 @@ def test_the_cache_is_on_only_where_every_rank_has_one_key(cli, host, gpus, more
 def test_ranks_with_too_few_cores_are_warned_of(cli):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     script = cli.write("job.py", "")
-    two, one = (cli.start(f"launch.processes={n}", "--", script, under=one_core) for n in (2, 1))
+    two, one = (
+        cli.start(f"launch.processes={n}", RANKS, "--", script, under=one_core) for n in (2, 1)
+    )
     assert two.finish().ok().err.count("only 1 CPU core for 2 ranks") == 1
     assert "CPU core" not in one.finish().ok().err
 
@@ -40,6 +42,6 @@ def test_ranks_share_one_gpu_list_and_are_bound_near_their_gpu(cli, host):
         import os
         print(os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-"), os.sched_getaffinity(0))
     """
-    out = cli("--", cli.write("job.py", code), **host(H100, H100, affinity=1)).ok().out
+    out = cli(RANKS, "--", cli.write("job.py", code), **host(H100, H100, affinity=1)).ok().out
     allowed = os.sched_getaffinity(0)
     assert sorted(out.splitlines()) == [f"[rank {i}] 2 {allowed & {i} or allowed}" for i in (0, 1)]

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from support import wait_for
+from support import RANKS, wait_for
 
 pytestmark = pytest.mark.processes
 
@@ -107,7 +107,7 @@ def guard_or_die(self, pid):
         os.kill(os.getpid(), 9)
     guard(self, pid)
 Guardian.guard = guard_or_die
-cli.main(["--", "job.py"])
+cli.main(["launch.mode=per_gpu", "--", "job.py"])
 '''
 bystander = subprocess.Popen(["sleep", "600"], start_new_session=True)
 print(subprocess.run([sys.executable, "-c", LAUNCHER]).returncode)
@@ -139,7 +139,9 @@ def test_a_launcher_killed_while_it_starts_its_ranks_leaves_none(cli):
 )
 def test_a_script_that_outlives_its_last_line(cli, keeper, setting, named):
     script = cli.write("job.py", f"import atexit\nfrom threading import *\n{keeper}\nprint('end')")
-    job = cli.start(f"launch.{setting}_seconds=1.5", "--", script).wait_to_print("end", times=2)
+    job = cli.start(f"launch.{setting}_seconds=1.5", RANKS, "--", script).wait_to_print(
+        "end", times=2
+    )
     result = job.finish(seconds=1.5 + 5)
     assert (result.code, named in result.err.splitlines()[-1]) == (124, True)
     cli.assert_no_process_left()
@@ -147,7 +149,7 @@ def test_a_script_that_outlives_its_last_line(cli, keeper, setting, named):
 
 def test_a_thread_may_finish_its_work_after_the_last_line(cli):
     code = "import threading\nthreading.Timer(1, print, ['saved']).start()"
-    assert cli("--", cli.write("job.py", code)).ok().out.count("saved") == 2
+    assert cli(RANKS, "--", cli.write("job.py", code)).ok().out.count("saved") == 2
 
 
 @pytest.mark.slow
@@ -159,20 +161,20 @@ def test_an_exit_handler_may_save_after_sigterm(cli):
         print("running")
         time.sleep(600)
     """
-    job = cli.start("--", cli.write("job.py", code)).wait_to_print("running", times=2)
+    job = cli.start(RANKS, "--", cli.write("job.py", code)).wait_to_print("running", times=2)
     job.process.terminate()
     assert job.finish(seconds=20).out.count("saved") == 2
 
 
 def test_a_fatal_error_is_plain_and_never_restarted(cli):
     code = "from jaxrig.rank.channel import Fatal\nraise Fatal('no good', remedy='mend it', code=3)"
-    result = cli("launch.restarts=2", "--", cli.write("job.py", code))
+    result = cli("launch.restarts=2", RANKS, "--", cli.write("job.py", code))
     assert (result.code, result.err.splitlines()[1:]) == (3, ["error: no good", "remedy: mend it"])
 
 
 def test_ranks_that_ignore_sigterm_are_killed_after_the_grace(cli):
     code = "from signal import *; signal(SIGTERM, SIG_IGN); print('running'); pause()"
-    job = cli.start("launch.stop_seconds=1", "--", cli.write("job.py", code))
+    job = cli.start("launch.stop_seconds=1", RANKS, "--", cli.write("job.py", code))
     job.wait_to_print("running", times=2).process.terminate()
     assert job.finish(seconds=6).code == 143
     cli.assert_no_process_left()

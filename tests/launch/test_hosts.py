@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from support import H100, SMALL, free_port, losses, wait_for
+from support import H100, RANKS, SMALL, free_port, losses, wait_for
 
 pytestmark = pytest.mark.processes
 LOOP = "import time\nprint('running')\nwhile True: time.sleep(0.05)"
@@ -80,7 +80,7 @@ def test_ranks_of_two_hosts_join_and_know_their_place(cli, node):
 
 def test_a_probe_and_a_latecomer_do_not_disturb_the_job(cli, node):
     script = cli.write("job.py", LOOP)
-    first = node(0, "--", script).wait_to_print("waiting")
+    first = node(0, RANKS, "--", script).wait_to_print("waiting")
 
     def probe():
         with socket.socket() as connection:
@@ -89,8 +89,8 @@ def test_a_probe_and_a_latecomer_do_not_disturb_the_job(cli, node):
             )
 
     wait_for(probe)
-    second = node(1, "--", script).wait_to_print("running")
-    node(1, "--", script).finish(60).refused("two hosts have launch.node_rank=1")
+    second = node(1, RANKS, "--", script).wait_to_print("running")
+    node(1, RANKS, "--", script).finish(60).refused("two hosts have launch.node_rank=1")
     second.process.terminate()
     assert [job.finish(10).code for job in (first, second)] == [143, 143]
     cli.assert_no_process_left()
@@ -100,7 +100,10 @@ def test_a_probe_and_a_latecomer_do_not_disturb_the_job(cli, node):
     ("lost", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)]
 )
 def test_a_lost_host_is_named(cli, node, lost, number):
-    jobs = [node(rank, "launch.host_seconds=3", "--", cli.write("job.py", LOOP)) for rank in (0, 1)]
+    jobs = [
+        node(rank, "launch.host_seconds=3", RANKS, "--", cli.write("job.py", LOOP))
+        for rank in (0, 1)
+    ]
     jobs[lost].wait_to_print("running").process.send_signal(number)
     result = jobs[1 - lost].finish(seconds=3 + 5)
     assert result.code == 1

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from support import wait_for
+from support import RANKS, wait_for
 
 pytestmark = pytest.mark.processes
 
@@ -77,7 +77,7 @@ def test_a_job_goes_on_after_head_has_left(cli, start):
 
 def test_a_reader_that_comes_late_gets_everything_in_order(cli, start):
     script = cli.write("job.py", "print(*range(50_000), sep='\\n')")
-    job = start("launch.output=first", "--", script, stdout=subprocess.PIPE)
+    job = start("launch.output=first", RANKS, "--", script, stdout=subprocess.PIPE)
     wait_for((cli.folder / "out/summary.json").exists, seconds=30)
     assert job.stdout.read().decode().splitlines() == [f"[rank 0] {n}" for n in range(50_000)]
     assert job.wait(5) == 0
@@ -98,5 +98,5 @@ def test_prompts_and_pdb_show_with_one_rank(cli, start):
 
 
 def test_several_ranks_cannot_ask_and_are_told_so(cli):
-    result = cli("--", cli.write("job.py", "input('Name? ')"))
+    result = cli(RANKS, "--", cli.write("job.py", "input('Name? ')"))
     assert "keyboard" in result.err.splitlines()[-1]

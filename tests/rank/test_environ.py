@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import H100, flags_of
+from support import H100, RANKS, flags_of
 
 pytestmark = pytest.mark.processes
 
@@ -134,7 +134,7 @@ def test_a_scripts_bad_flag_is_refused_and_a_late_one_is_reported(cli):
 def test_a_script_cannot_put_two_ranks_on_one_card(cli, host):
     code = "os.environ['CUDA_VISIBLE_DEVICES'] = '0'"
     gpus = host(H100, H100, H100) | {"CUDA_VISIBLE_DEVICES": "2,0"}
-    environ, said = at_backend(cli, code, **gpus)
+    environ, said = at_backend(cli, code, RANKS, **gpus)
     assert (environ["CUDA_VISIBLE_DEVICES"], environ["CUDA_DEVICE_ORDER"]) == ("2,0", "PCI_BUS_ID")
     assert "CUDA_VISIBLE_DEVICES is not used" in said
     environ, _ = at_backend(cli, code, "launch.processes=1", **gpus)
@@ -144,5 +144,5 @@ def test_a_script_cannot_put_two_ranks_on_one_card(cli, host):
 def test_ranks_get_the_variables_that_scripts_split_their_data_by(cli):
     names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE SLURM_PROCID SLURM_NTASKS JAXRIG_RANK"
     script = cli.write("job.py", "import os, sys\nprint(*map(os.getenv, sys.argv[1:]))")
-    out = cli("--", script, *names.split(), SLURM_PROCID="0", SLURM_JOB_ID="1").ok().out
+    out = cli(RANKS, "--", script, *names.split(), SLURM_PROCID="0", SLURM_JOB_ID="1").ok().out
     assert sorted(out.splitlines()) == ["[rank 0] 0 2 0 2 0 2 0", "[rank 1] 1 2 1 2 1 2 1"]

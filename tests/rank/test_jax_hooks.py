@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import H100, flags_of
+from support import H100, RANKS, flags_of
 
 pytestmark = pytest.mark.ranks
 
@@ -83,7 +83,7 @@ def test_a_script_with_its_own_device_count_is_warned(cli):
         jax.config.update("jax_num_cpu_devices", 4)
         jax.experimental.mesh_utils.create_device_mesh((2, 2))
     """
-    result = cli("--", cli.write("job.py", code))
+    result = cli(RANKS, "--", cli.write("job.py", code))
     assert "each of 2 processes gets" in result.err
     assert ("per_node" in result.err.splitlines()[-1], result.err.count("Traceback")) == (True, 1)
 
@@ -96,7 +96,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 x = jax.device_put(np.arange(4), NamedSharding(Mesh(np.array(jax.devices()), "data"), P("data")))
 print(np.asarray(x * 2), len(x.devices()))
 """
-    failed = cli("--", cli.write("job.py", code))
+    failed = cli(RANKS, "--", cli.write("job.py", code))
     assert failed.code == 1
     assert "launch.mode=per_node" in failed.err.splitlines()[-1]
     assert cli("launch.mode=per_node", "--", "job.py").ok().out == "[rank 0] [0 2 4 6] 2\n"

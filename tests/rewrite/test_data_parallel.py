@@ -274,7 +274,7 @@ def losses(result):
 @pytest.mark.ranks
 def test_copies_are_warned_of_and_the_option_gives_their_loss_in_one_process(cli):
     script = cli.write("job.py", SCRIPT)
-    copies = cli("--", script).ok()
+    copies = cli("launch.mode=per_gpu", "--", script).ok()
     assert copies.err.count("each of the 2 ranks trains a copy") == 1
     words = "rewrite=[fast,data_parallel]", "profile=true", "run_dir=split"
     split = cli(*words, "--", script, "--save").ok()

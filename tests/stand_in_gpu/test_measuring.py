@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import ROOT, stand_in
+from support import RANKS, ROOT, stand_in
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.slow]
 BRIEF = ("bench.trials=2", "bench.steps=2", "bench.warmup=0")
@@ -115,7 +115,7 @@ def test_a_scripts_trace_has_its_kernels_outside_cuda_graphs(cli, gpus):
             step(np.ones((64, 64), np.float32))
     """
     script = cli.write("job.py", code)
-    cli("profile=true", "run_dir=out", "--", script, **gpus(2, log=cli.folder)).ok()
+    cli("profile=true", "run_dir=out", RANKS, "--", script, **gpus(2, log=cli.folder)).ok()
     assert len(list(cli.folder.glob("out/profile/rank-*/**/*.xplane.pb"))) == 2
     assert "cuGraphLaunch" not in called(cli.folder)
     assert called(cli.folder) & {"cuLaunchKernel", "cuLaunchKernelEx"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import stand_in
+from support import RANKS, stand_in
 
 pytestmark = pytest.mark.stand_in
 T4 = "Tesla T4:7.5:15"
@@ -26,7 +26,7 @@ def gpus_used(folder, rank):
 def test_two_ranks_autotune_together_share_the_cache_and_end_without_a_word(cli, gpus):
     script = cli.write("job.py", MATMUL.format(before=""))
     environ = gpus(2, autotune=1) | {"JAXRIG_CACHE_DIR": str(cli.folder / "cache")}
-    cold, warm = (cli("--", script, **environ).ok() for _ in range(2))
+    cold, warm = (cli(RANKS, "--", script, **environ).ok() for _ in range(2))
     assert (cold.out.count("cache_hits"), warm.out.count("cache_hits")) == (0, 2)
     assert "[rank" not in cold.err + warm.err
 
@@ -84,7 +84,7 @@ def test_doctor_names_a_fault_of_the_host(cli, gpus, fault, words):
 
 def test_a_run_names_the_drivers_error(cli, gpus):
     result = cli(
-        "--", cli.write("job.py", "import jax\njax.devices()"), **gpus(2, cuinit_error=802)
+        RANKS, "--", cli.write("job.py", "import jax\njax.devices()"), **gpus(2, cuinit_error=802)
     )
     assert result.code == 1
     assert "nvidia-fabricmanager" in result.err.splitlines()[-1]

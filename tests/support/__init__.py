@@ -27,6 +27,7 @@ SMALL_H100 = "NVIDIA H100 80GB HBM3:9.0:8"
 # The smallest model that has every part, and that every layout under test divides.
 SMALL = ["model.width=32", "model.layers=2", "model.heads=4", "model.kv_heads=2"]
 SMALL += ["model.mlp_width=64", "train.seq_len=16"]
+RANKS = "launch.mode=per_gpu"  # for a script that does not show that it is written for them
 EXAMPLE = "workload._target_=examples.linen_mlp.Regression"
 # A test's job runs a few steps on a few numbers. Optimizing its machine code would double its time.
 QUICK_COMPILES = "JAX_DISABLE_MOST_OPTIMIZATIONS"
