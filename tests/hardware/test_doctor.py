@@ -9,6 +9,8 @@ from jaxrig.hardware import checks, cuda
 from jaxrig.hardware.inventory import Gpu, Inventory
 from support import H100
 
+B200 = "NVIDIA B200:10.0:179"
+
 
 def findings(result):
     """(level, topic) of each line, once every one that is not ok has shown a remedy."""
@@ -28,7 +30,7 @@ def test_a_ready_host_passes_a_real_collective(cli):
 
 @pytest.mark.processes
 def test_every_problem_is_listed_with_its_remedy(cli, host):
-    environ = host(*["NVIDIA B200:10.0:179"] * 2, busy=4321)
+    environ = host(B200, B200, busy=4321)
     cli.write("toolkit/libcudnn.so.9", "")
     environ["LD_LIBRARY_PATH"] += f":{cli.folder / 'toolkit'}"
     result = cli(
@@ -81,3 +83,47 @@ def test_cuda_13_needs_more_than_cuda_12(driver, capability):
     cuda.check_build(host, 12)
     with pytest.raises(UsageError, match="CUDA 12 build"):
         cuda.check_build(host, 13)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("command", ["run", "bench", "tune"])
+def test_nothing_starts_on_a_cublas_that_can_corrupt_data(cli, host, command):
+    result = cli(command, **host(B200, driver="570.124"))
+    result.refused("corrupt", "'.[cuda13]'", "make run CUDA=13", "docker compose", "580", "570.124")
+    assert "warning" not in result.err
+    assert not (cli.folder / "outputs").exists()
+
+
+@pytest.mark.processes
+def test_doctor_starts_no_rank_on_that_cublas(cli, host):
+    result = cli("doctor", **host(B200))
+    assert result.code == 1
+    assert findings(result) >= {("problem", "cuBLAS"), ("skipped", "collective")}
+
+
+def b200(driver):
+    gpu = Gpu(index=0, name="NVIDIA B200", uuid="GPU-1", capability=(10, 0))
+    return Inventory(gpus=(gpu,), driver=driver)
+
+
+@pytest.mark.parametrize(
+    ("builds", "cublas", "remedy"),
+    [([13], "13.1.0.3", "nvidia-cublas>=13.2"), ([12, 13], "13.2.0", "new environment")],
+)
+def test_cuda_13_is_not_enough_by_itself(monkeypatch, builds, cublas, remedy):
+    def install(builds, cublas):
+        plugins = [f"jax_cuda{major}_plugin" for major in builds]
+        monkeypatch.setattr(cuda, "find_spec", plugins.__contains__)
+        found = [SimpleNamespace(version=cublas)]
+        monkeypatch.setattr(cuda, "metadata", SimpleNamespace(distributions=lambda name: found))
+
+    install(builds, cublas)
+    with pytest.raises(UsageError, match=remedy):
+        cuda.refuse_faulty_cublas(b200("580.65"))
+    install([13], "13.11.0")
+    cuda.refuse_faulty_cublas(b200("580.65"))
+
+
+def test_a_b200_with_an_old_driver_is_not_sent_back_to_cuda_12():
+    with pytest.raises(UsageError, match=r"needs driver 580.*\n.*remedy: install a newer driver"):
+        cuda.check_build(b200("570.1"), 13)

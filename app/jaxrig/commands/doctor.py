@@ -135,7 +135,7 @@ def _show(finding: Finding) -> Finding:
 def main(invocation: Invocation) -> int:
     overrides = single(invocation.overrides)
     problems = [f for f in map(_show, _findings(overrides)) if f.level == "problem"]
-    if any(problem.topic in ("GPUs", "driver", "settings") for problem in problems):
+    if any(problem.topic in ("GPUs", "driver", "cuBLAS", "settings") for problem in problems):
         _show(Finding("skipped", "collective", "ranks cannot start until the above is fixed"))
     else:
         problems += [f for f in map(_show, _in_ranks(overrides)) if f.level == "problem"]

@@ -28,10 +28,20 @@ def require_build(purpose: str) -> int:
     return build
 
 
+def _has_tensor_memory(inventory: Inventory) -> bool:
+    return bool(inventory.gpus) and inventory.gpus[0].capability[0] in _TENSOR_MEMORY_MAJORS
+
+
 def check_build(inventory: Inventory, build: int) -> None:
     major = (inventory.driver or "").split(".")[0]
     old_driver = major.isdigit() and int(major) < OLDEST_DRIVER[build]
     old_gpu = build == 13 and inventory.gpus[0].capability < (7, 5)
+    if old_driver and _has_tensor_memory(inventory):  # there, CUDA 12 is no way out
+        raise UsageError(
+            f"{inventory.gpus[0].name} needs JAX's CUDA 13 build, and that needs driver "
+            f"{OLDEST_DRIVER[13]}; this host has driver {inventory.driver}",
+            remedy="install a newer driver",
+        )
     if old_driver or old_gpu:
         raise UsageError(
             f"JAX's CUDA {build} build needs driver {OLDEST_DRIVER[build]} and a Turing or newer "
@@ -49,20 +59,26 @@ def _cuda13_has_old_cublas() -> bool:
 
 
 def faulty_cublas(inventory: Inventory) -> Finding | None:
-    if not inventory.gpus or inventory.gpus[0].capability[0] not in _TENSOR_MEMORY_MAJORS:
+    if not _has_tensor_memory(inventory):
         return None
-    build = installed_build()
-    if build is None or (build == 13 and not _cuda13_has_old_cublas()):
-        return None
-    if build == 13:
-        remedy = "pip install 'nvidia-cublas>=13.2'"
-    else:
+    if find_spec("jax_cuda12_plugin"):  # JAX loads it even where the other build is installed too
+        build = 12
         remedy = (
-            f"use CUDA 13, with driver {OLDEST_DRIVER[13]} or newer: CUDA=13 for make and Compose, "
-            "or jax[cuda13] in a new environment"
+            f"use CUDA 13, which needs driver {OLDEST_DRIVER[13]} or newer (this host has "
+            f"{inventory.driver}): pip install '.[cuda13]' in a new environment, "
+            "`make run CUDA=13`, or `CUDA=13 docker compose up`"
         )
+    elif installed_build() == 13 and _cuda13_has_old_cublas():
+        build, remedy = 13, "pip install 'nvidia-cublas>=13.2'"
+    else:
+        return None
     text = (
         f"on {inventory.gpus[0].name}, the cuBLAS of this CUDA {build} build can silently corrupt "
         "data when it runs beside a second stream"
     )
     return Finding("problem", "cuBLAS", text, remedy)
+
+
+def refuse_faulty_cublas(inventory: Inventory) -> None:
+    if fault := faulty_cublas(inventory):
+        raise UsageError(fault.text, remedy=fault.remedy)

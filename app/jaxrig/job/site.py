@@ -177,6 +177,7 @@ def check_runnable(site: Site) -> None:
 def joined(overrides: Overrides) -> Iterator[Site]:
     """This host, ready to start ranks and connected to the other launchers."""
     site = survey(overrides)
+    cuda.refuse_faulty_cublas(site.inventory)
     _warn_of(site)
     peers = rendezvous.meet(site.cluster, site.config.launch)
     reason, code = "it finished", 1
