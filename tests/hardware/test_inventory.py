@@ -14,6 +14,7 @@ from jaxrig.hardware.inventory import Gpu, visible
 from support import H100, Result, clean_environ, stand_in
 
 B200 = "NVIDIA B200:10.0:179"
+SECOND_HOST = "launch.nodes=2 launch.node_rank=1 launch.coordinator=127.0.0.1"
 
 
 @pytest.fixture
@@ -60,7 +61,10 @@ def test_generation_and_precision_follow_compute_capability(env, host, gpu, gene
         (0, "", False),
         (2, "", False),  # bridged in pairs
         (2, "launch.processes=2", True),
-        (4, "launch.nodes=2 launch.node_rank=1 launch.coordinator=127.0.0.1", False),
+        (4, SECOND_HOST, False),
+        (4, "nccl=single_host", True),
+        (2, "nccl=single_host", False),
+        (4, f"nccl=single_host {SECOND_HOST}", False),
     ],
 )
 def test_ll128_is_forced_only_on_one_host_joined_by_nvlink(env, host, nvlink, words, forced):
@@ -130,7 +134,7 @@ def test_more_ranks_than_gpus_and_a_contrary_platform_are_refused(env, host):
         ("", {"NCCL_CONF_FILE": "nccl.conf"}, None, ""),
         ("nccl=[single_host,no_p2p]", {}, None, "left out"),
         ("", {"NCCL_P2P_DISABLE": "0"}, "SIMPLE,LL,LL128", ""),
-        ("nccl=no_p2p", {"NCCL_PROTO": "^LL"}, "^LL", "corrupt"),
+        ("nccl=no_p2p ++env.NCCL_PROTO=^LL", {}, "^LL", "corrupt"),
         ("nccl=no_p2p", {"NCCL_PROTO": "^LL128"}, "^LL128", ""),
     ],
 )
@@ -141,6 +145,14 @@ def test_ll128_is_not_forced_with_peer_to_peer_off(
     result = env(*words.split(), **host(H100, H100, nvlink=2), **environ)
     assert result.json()["env"].get("NCCL_PROTO") == protocols
     assert says in result.err if says else "LL128" not in result.err
+
+
+def test_an_inherited_ll128_is_refused_off_nvlink(env, host):
+    pasted = {"NCCL_PROTO": "SIMPLE,LL,LL128"}
+    env(**host(H100, H100), **pasted).refused("corrupt", "unset NCCL_PROTO")
+    env("nccl=no_p2p", **host(H100, H100, nvlink=2), **pasted).refused("NCCL_P2P_DISABLE")
+    for safe in (host(H100), host(H100, H100, nvlink=2)):
+        assert env(**safe, **pasted).json()["env"].items() >= pasted.items()
 
 
 def test_cuda_12_gets_a_warning_only_where_its_cublas_is_faulty(env, host):

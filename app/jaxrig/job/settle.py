@@ -78,29 +78,46 @@ def _layer_size(config: Config, sizing: Sizing) -> tuple[int, str]:
     return ASSUMED_LAYER_PARAMETERS, "an assumed 7B model; set xla.layer_parameters"
 
 
+def _off_nvlink(shape: Shape, environment: Environment, environ: Mapping[str, str]) -> str | None:
+    """Why the traffic between a host's GPUs may not go over NVLink."""
+    if off := nccl.peer_to_peer_off(environment.variable_values, environ):
+        return f"with {off}"
+    if shape.gpu_name is not None and shape.devices > 1 and not shape.nvlink:
+        return "on GPUs not known to be joined by NVLink"
+    return None
+
+
 def _without_unsafe_ll128(
-    config: Config, environment: Environment, environ: Mapping[str, str]
+    config: Config, shape: Shape, environment: Environment, environ: Mapping[str, str]
 ) -> Environment:
-    """With peer-to-peer off, NVLink is not used. An option's NCCL_PROTO goes; the user's stays."""
-    variables = environment.variable_values
-    if not (nccl.forces_ll128(variables) and (off := nccl.peer_to_peer_off(variables, environ))):
+    """An option's NCCL_PROTO goes, an inherited one is refused, and only a typed one stays."""
+    if not nccl.forces_ll128(environment.variable_values):
         return environment
-    kept = dict(environment.variables)
-    if kept[nccl.PROTOCOLS].source != Source.NCCL_OPTION:
-        notes = [f"NCCL_PROTO forces LL128 while {off} keeps NVLink unused, which can corrupt data"]
-    else:
-        origin = kept.pop(nccl.PROTOCOLS).origin
-        notes = [f"NCCL_PROTO of {origin} is left out: with {off}, LL128 can corrupt data"]
-        if "auto" in config.nccl.options:  # nobody asked for it, so there is nothing to tell
-            notes = []
-    return replace(environment, variables=kept, notes=(*environment.notes, *notes))
+    variables = dict(environment.variables)
+    setting, where = variables[nccl.PROTOCOLS], _off_nvlink(shape, environment, environ)
+    from_option = setting.source in (Source.NCCL_OPTION, Source.XLA_OPTION)
+    if from_option and shape.hosts > 1:  # a cluster's own setting knows its network; ours does not
+        where = where or "between hosts"
+    if where is None:
+        return environment
+    danger = f"NCCL_PROTO forces LL128, which can corrupt data {where}"
+    if setting.source == Source.ENVIRONMENT:
+        raise UsageError(
+            danger,
+            set_by=setting.origin,
+            remedy="unset NCCL_PROTO: NCCL then uses LL128 wherever it is safe",
+        )
+    notes = [danger]
+    if from_option:
+        del variables[nccl.PROTOCOLS]
+        notes = [f"NCCL_PROTO of {setting.origin} is left out: LL128 can corrupt data {where}"]
+    if setting.source == Source.NCCL_OPTION and "auto" in config.nccl.options:
+        notes = []  # nobody asked for it, so there is nothing to tell
+    return replace(environment, variables=variables, notes=(*environment.notes, *notes))
 
 
-def _notes(config: Config, shape: Shape, environment: Environment) -> list[str]:
+def _notes(config: Config) -> list[str]:
     notes = []
-    lacks_nvlink = shape.gpu_name is not None and shape.devices > 1 and not shape.nvlink
-    if lacks_nvlink and nccl.forces_ll128(environment.variable_values):
-        notes.append("NCCL_PROTO forces LL128 on GPUs not joined by NVLink, which can corrupt data")
     generation, precision = config.gpu.name, config.precision.name
     if generation != "cpu" and precision not in abilities(generation).matmul_units:
         notes.append(
@@ -125,10 +142,10 @@ def settle(
 
     facts = layers.rule_facts(config, shape, sizing)
     environment = merge(layers.layers(config, facts, sizes, environ))
-    environment = _without_unsafe_ll128(config, environment, environ)
+    environment = _without_unsafe_ll128(config, shape, environment, environ)
     notes = (
         *environment.notes,
-        *_notes(config, shape, environment),
+        *_notes(config),
         *sizing.notes(config),
         *sizing.memory_notes(config, shape.memory_bytes),
         *rewrites.notes(config, sizing),
