@@ -1,10 +1,12 @@
 """Folders and files that jaxrig writes."""
 
+import contextlib
 import json
 import os
 import re
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from jaxrig.errors import UsageError
 
 STEP_TEXT = "step.hlo"  # the compiled step, beside a profile or a kept program
 PROGRAMS_VARIABLE = "JAXRIG_PROGRAMS"  # the folder in which an arm's ranks keep their programs
+MOUNTS_VARIABLE = "JAXRIG_NEEDS_MOUNTS"  # Compose sets it: its containers are thrown away
+PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
+OTHERS = 0o077  # what a mode allows to all but the owner
 
 
 def conf_dir() -> Path:

@@ -3,6 +3,7 @@
 The cache's entry is named after all that decides its content, so a changed file or tokenizer finds
 none. It appears by a rename when it is whole, so an interruption leaves nothing to be found.
 The tokenizer's threads encode a few batches while this thread reads the next, so memory is flat.
+Tokens give the text away, so an entry is for its owner alone.
 """
 
 import collections
@@ -11,6 +12,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,7 +29,7 @@ from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.folders import only_one, read_record, stamps
-from jaxrig.paths import cache_dir, writable_dir, write_json
+from jaxrig.paths import OTHERS, PRIVATE_FILE, make_private, private_dir, writable_dir, write_json
 
 FORMAT = 1  # raise it when the same files would give other tokens
 _PIECE_CHARS = 1 << 14
@@ -56,11 +58,16 @@ def _name(paths: Iterable[Path], *settings: object) -> str:
     return hashlib.sha256(json.dumps([FORMAT, stamps(paths), settings]).encode()).hexdigest()[:24]
 
 
+def entry_path(name: str) -> Path:
+    """An entry's file of tokens. Its other files differ from it in their suffix."""
+    return private_dir("tokens") / f"{name}.bin"
+
+
 def check_text(path: Path) -> None:
     """Refuse a file, which is to be read in place as bytes, unless all of it is UTF-8."""
     checked = None
     if path.stat().st_size > _CHECK_ONCE_BYTES:
-        checked = cache_dir() / "tokens" / f"{_name([path])}.utf8"
+        checked = entry_path(_name([path])).with_suffix(".utf8")
         if checked.exists():
             return
     with text.open_text(path) as file:
@@ -68,8 +75,7 @@ def check_text(path: Path) -> None:
             pass
     if checked:
         with contextlib.suppress(OSError):
-            checked.parent.mkdir(parents=True, exist_ok=True)
-            checked.touch()
+            checked.touch(PRIVATE_FILE)
 
 
 def made_once(path: Path, find: Callable[[], Found | None], make: Callable[[], Found]) -> Found:
@@ -78,12 +84,14 @@ def made_once(path: Path, find: Callable[[], Found | None], make: Callable[[], F
         return entry
     writable_dir(path.parent, "JAXRIG_CACHE_DIR")
     with only_one(path.with_suffix(".lock"), "tokenizing these files"):
-        return find() or make()
+        entry = find() or make()
+        make_private(path.parent.glob(f"{path.stem}.*"))
+    return entry
 
 
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
     name = _name(kinds, list(kinds.values()), config.data.field, tokenizer.digest(config))
-    path = cache_dir() / "tokens" / f"{name}.bin"
+    path = entry_path(name)
     entry = made_once(path, lambda: _stored(path, config), lambda: _store(path, kinds, config))
     return Shard(path, np.dtype(entry["dtype"]), 0, entry["tokens"]), entry
 
@@ -123,6 +131,18 @@ def check_vocabulary(config: Config, encoder: Encoder) -> None:
         )
 
 
+def _refuse_leak(partial: Path, sources: Iterable[Path]) -> None:
+    """A Windows share, a FAT disk or a mounted bucket gives all its files one mode."""
+    if not (partial.stat().st_mode & OTHERS and partial.parent.stat().st_mode & OTHERS):
+        return
+    for source in sources:
+        if not source.stat().st_mode & stat.S_IROTH:
+            raise UsageError(
+                f"{source} is private, and others could read its tokens in {partial.parent}",
+                remedy="set JAXRIG_CACHE_DIR to a folder on a file system with Unix permissions",
+            )
+
+
 @contextlib.contextmanager
 def appearing_whole(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
     """Where to write what becomes `path` at the end. Call it under the entry's lock."""
@@ -130,6 +150,8 @@ def appearing_whole(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
         killed.unlink(missing_ok=True)
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
+        partial.touch(PRIVATE_FILE)
+        _refuse_leak(partial, sources)
         yield partial
         partial.replace(path)
     except OSError as error:

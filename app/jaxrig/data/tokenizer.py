@@ -15,7 +15,7 @@ from jaxrig.config.schema import Config
 from jaxrig.data import declared, hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
-from jaxrig.paths import cache_dir, writable_dir, write_text
+from jaxrig.paths import private_dir, writable_dir, write_text
 
 MAIN = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
@@ -76,7 +76,7 @@ def tokenizer_files(config: Config) -> list[Path]:
 
 def _renamed(path: Path) -> Path:
     content = json.dumps(read_json(path))
-    copy = cache_dir() / "tokenizers" / hashlib.sha256(content.encode()).hexdigest()[:16] / MAIN
+    copy = private_dir("tokenizers") / hashlib.sha256(content.encode()).hexdigest()[:16] / MAIN
     if not copy.exists():
         writable_dir(copy.parent, "JAXRIG_CACHE_DIR")
         write_text(copy, content)
