@@ -24,6 +24,25 @@ def fill(folder, names):
         ("wiki.train.txt", "wiki.test.txt"),
         ("main.py test_main.py", "README.rst stats.json"),
         ("val_0.bin val_1.bin", ""),
+        ("docs.jsonl", "labels.npy"),
+        # A split's word in a name that has a topic.
+        ("cooking.jsonl web_design.jsonl web_dev.jsonl", "val.jsonl"),
+        ("a.csv eval_harness_notes.parquet test_prep_questions.csv", ""),
+        ("dev_docs/a.jsonl news/a.jsonl", "test/a.jsonl"),
+        ("dog_training.jsonl form_validation.jsonl web_dev.jsonl", ""),
+        ("math/train.jsonl web/css.jsonl web/web_dev.jsonl", "math/test.jsonl"),
+        ("dev/setup.md guide/test/a.md install.md validation.md", ""),
+        ("dev_notes_1.jsonl dev_notes_2.jsonl", ""),
+        ("train/a.jsonl train/test.jsonl", "test/a.jsonl"),
+        # Splits, with and without a `train` beside them.
+        ("a.parquet", "validation-00000-of-00001-8f3ab12c.parquet split=test/0.parquet"),
+        ("a.jsonl", "test_set.jsonl.gz dev-v1.1.jsonl wiki.valid.jsonl ValData.jsonl"),
+        ("corpus.jsonl", "corpus_test.jsonl"),
+        ("a.txt", "test/a.txt"),
+        ("train.jsonl", "validation_matched.jsonl"),
+        ("wiki.train.jsonl", "wiki.valid.jsonl wiki.test.jsonl"),
+        ("wiki.train.raw", "wiki.test.raw"),
+        ("cats/a.jsonl dog_training/train.jsonl", "dog_training/test.jsonl"),
     ],
 )
 @pytest.mark.parametrize("ending", ["", "/*", "/**"])
@@ -43,6 +62,30 @@ def test_a_file_that_is_named_is_read(tmp_path, name):
 def test_a_folder_as_validation_leaves_out_its_training_split(tmp_path):
     fill(tmp_path, "train.bin val.bin")
     assert list(select(str(tmp_path), "data.validation", None).kinds) == [tmp_path / "val.bin"]
+
+
+def test_a_folder_as_validation_keeps_what_is_about_training(tmp_path):
+    fill(tmp_path, "cats.jsonl dog_training.jsonl")
+    assert not select(str(tmp_path), "data.validation", None).left_out
+
+
+def test_a_name_that_may_be_a_split_is_refused_until_it_is_settled(tmp_path):
+    fill(tmp_path, "alpaca_train.jsonl gsm8k_test.jsonl")
+    with pytest.raises(UsageError, match=r"gsm8k_test.jsonl may be.*\n.*data.validation"):
+        select(str(tmp_path), "data.path", None)
+    scored = select(str(tmp_path / "gsm8k_test.jsonl"), "data.validation", None)
+    found = select(str(tmp_path), "data.path", None, scored)
+    assert list(found.kinds) == [tmp_path / "alpaca_train.jsonl"]
+
+
+@pytest.mark.parametrize(("stray", "data"), [("sample.npy", "a.jsonl"), ("index.csv", "a.tex")])
+def test_a_stray_file_does_not_take_the_place_of_the_data(tmp_path, stray, data):
+    fill(tmp_path, stray)
+    (tmp_path / "download.tar").write_bytes(bytes(2 << 20))
+    assert list(select(str(tmp_path), "data.path", None).kinds) == [tmp_path / stray]
+    (tmp_path / data).write_text("some words\n" * 100_000)
+    with pytest.raises(UsageError, match=f"two kinds of data.*{stray}.*{data}"):
+        select(str(tmp_path), "data.path", None)
 
 
 def test_links_are_followed_once_and_a_broken_one_is_named(tmp_path):

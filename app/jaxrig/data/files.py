@@ -15,7 +15,7 @@ from pathlib import Path
 
 from jaxrig import text
 from jaxrig.config.schema import DataConfig
-from jaxrig.data import chat_files, chats, records
+from jaxrig.data import chat_files, chats, records, splits
 from jaxrig.errors import UsageError
 from jaxrig.folders import read_record
 
@@ -45,8 +45,9 @@ NOT_IDS = "named as a mask, labels or an index, and not as token ids"
 _HIDDEN = (".", "__MACOSX", "__pycache__", "~$")
 _SCRIPTS = (".py", ".sh", ".ipynb")
 _PROSE_SHARE = 0.75
-_HELD_BACK = {"val", "valid", "validation", "dev", "eval", "test"}
-_TRAINING = {"train", "training"}
+_WIKITEXT = (".raw", ".tokens")  # of unknown kinds, those that come in splits
+# Files that are left out as by-products may be this many times the data, or this small.
+_MOST_BESIDE, _FEW_BYTES = 32, 1 << 20
 
 
 @dataclass
@@ -104,11 +105,11 @@ def select(
     if validation:
         scored = {path.resolve() for path in validation.kinds}
         found.leave_out_unless_all("it is data.validation", lambda path: path.resolve() in scored)
+    _leave_out_companions(found)
     if TOKENS in found.kinds.values():
-        found.leave_out("not a token file", lambda path: found.kinds[path] != TOKENS)
-        _leave_out_companions(found)
+        _keep_only(found, {TOKENS}, "not a token file", key)
     elif records.READERS.keys() & found.kinds.values():
-        found.leave_out("not a file of documents", lambda path: found.kinds[path] == OTHER)
+        _keep_only(found, {*records.READERS, TEXT}, "not a file of documents", key)
     elif _is_mostly_prose(found):
         found.leave_out("a script", lambda path: path.suffix in _SCRIPTS)
     _leave_out_other_splits(found, key)
@@ -124,10 +125,34 @@ def _is_unlisted(path: Path) -> bool:
 
 
 def _leave_out_companions(found: Selection) -> None:
-    shared = os.path.commonpath([path.absolute() for path in found.kinds])
-    found.leave_out_unless_all(
-        NOT_IDS, lambda path: _ABOUT_THE_TOKENS.search(str(path.absolute())[len(shared) :])
-    )
+    """First of all: `labels.npy` must not make a folder of documents one of token files."""
+    arrays = [path for path, kind in found.kinds.items() if kind == TOKENS]
+    if not arrays:
+        return
+    shared = os.path.commonpath([path.absolute().parent for path in arrays])
+    named = {p for p in arrays if _ABOUT_THE_TOKENS.search(str(p.absolute())[len(shared) :])}
+    if any(kind != OTHER for path, kind in found.kinds.items() if path not in named):
+        found.leave_out(NOT_IDS, named.__contains__)
+
+
+def _keep_only(found: Selection, kinds: set[str], reason: str, key: str) -> None:
+    """Leave out the other kinds, unless they are so much more that they must be the data."""
+    kept = [path for path, kind in found.kinds.items() if kind in kinds]
+    others = [path for path, kind in found.kinds.items() if kind not in kinds]
+    limit = max(_MOST_BESIDE * _size(kept), _FEW_BYTES)
+    if _size(others) > limit:
+        readable = [p for p in others if found.kinds[p] != OTHER or b"\0" not in text.head(p)]
+        if _size(readable) > limit:
+            raise UsageError(
+                f"{key} holds two kinds of data, which cannot be read together: "
+                f"{_size(kept):,} bytes like {kept[0]}, and {_size(readable):,} like {readable[0]}",
+                remedy=f"choose one with a glob, as in {key}='FOLDER/**/*{readable[0].suffix}'",
+            )
+    found.leave_out(reason, lambda path: found.kinds[path] not in kinds)
+
+
+def _size(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _is_mostly_prose(found: Selection) -> bool:
@@ -214,26 +239,15 @@ def _is_metadata(path: Path, text_field: str | None) -> bool:
 
 
 def _leave_out_other_splits(found: Selection, key: str) -> None:
-    if not found.kinds:
+    """Source code has no splits: `test_main.py` and `train.py` are data like the rest."""
+    data = {p: kind for p, kind in found.kinds.items() if kind != OTHER or p.suffix in _WIKITEXT}
+    if not data:
         return
-    shared = os.path.commonpath([path.absolute() for path in found.kinds])
-    words = {
-        path: set(re.findall("[a-z]+", str(path.absolute())[len(shared) :].lower()))
-        for path in found.kinds
-    }
-    everywhere = set.intersection(*words.values())  # dev_notes_1 and dev_notes_2 are one split
-    words = {path: own - everywhere for path, own in words.items()}
+    tree = splits.Tree(data)
     if key == "data.validation":
-        found.leave_out_unless_all("named as training data", lambda path: words[path] & _TRAINING)
-        return
-    has_training = any(own & _TRAINING for own in words.values())
-
-    def held_back(path: Path) -> bool:
-        if words[path] & _TRAINING or found.kinds[path] == OTHER:
-            return False
-        if found.kinds[path] == TEXT and not has_training:  # "blood test.txt" is no split
-            return path.name.lower().partition(".")[0] in _HELD_BACK
-        return bool(words[path] & _HELD_BACK)
-
-    reason = "named as validation or test data; to score it, set data.validation"
-    found.leave_out_unless_all(reason, held_back)
+        named = {path for path in data if tree.is_training(path)}
+        reason = "named as training data"
+    else:
+        named = {path for path in data if tree.is_held_back(path, is_prose=data[path] == TEXT)}
+        reason = "named as validation or test data; to score it, set data.validation"
+    found.leave_out_unless_all(reason, named.__contains__)
