@@ -41,6 +41,8 @@ x-environment: &environment
   # Passing an unset variable would erase the image's value, so these two repeat it.
   XLA_FLAGS: ${XLA_FLAGS:---xla_gpu_enable_latency_hiding_scheduler=true}
   NCCL_DEBUG: ${NCCL_DEBUG:-WARN}
+  # Results must go to a mount: the container's own files are lost with it.
+  JAXRIG_NEEDS_MOUNTS: 1
 
 x-service: &service
   user: ${JAXRIG_USER:-0:0} # the entrypoint changes from root to the owner of this folder

@@ -32,6 +32,33 @@ def cache_dir() -> Path:
     return Path(os.environ.get("JAXRIG_CACHE_DIR") or Path(home, "jaxrig")).absolute()
 
 
+def private_dir(name: str) -> Path:
+    """A folder of the cache that only this user can read, for what is made from their files.
+
+    In a cache that several users share, the first has `name`, and each other one `name-UID`.
+    A folder that cannot be made is left for whoever writes to it to report.
+    """
+    folder = cache_dir() / name
+    with contextlib.suppress(OSError):
+        folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
+        if folder.stat().st_mode & OTHERS:
+            make_private(folder.iterdir())
+        if folder.stat().st_uid != os.getuid():
+            folder = folder.with_name(f"{name}-{os.getuid()}")
+            folder.mkdir(_PRIVATE_FOLDER, exist_ok=True)
+        folder.chmod(_PRIVATE_FOLDER)
+    return folder
+
+
+def make_private(paths: Iterable[Path]) -> None:
+    """Those of other users stay as they are, and so do links."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = path.lstat()
+            if status.st_uid == os.getuid() and not path.is_symlink():
+                path.chmod(status.st_mode & _PRIVATE_FOLDER)
+
+
 def presets_dir() -> Path:
     return Path(os.environ.get("JAXRIG_PRESETS") or "presets").absolute()
 
@@ -45,10 +72,23 @@ def refuse_url(path: str, key: str) -> None:
         )
 
 
+def _refuse_unmounted(folder: Path, key: str) -> None:
+    import psutil  # only a container needs it, and every rank imports this module
+
+    mounts = {Path(mount.mountpoint) for mount in psutil.disk_partitions(all=True)} - {Path("/")}
+    if not any(folder.resolve().is_relative_to(mount) for mount in mounts):
+        raise UsageError(
+            f"{folder} is inside the container, and would be lost with it",
+            remedy=f"set {key} to a folder under outputs/, or mount this one",
+        )
+
+
 def writable_dir(path: str | Path, key: str) -> Path:
     """Make the folder and prove that it takes data. `key` is the setting that moves it."""
     refuse_url(str(path), key)
     folder = Path(path).expanduser().absolute()
+    if os.environ.get(MOUNTS_VARIABLE):
+        _refuse_unmounted(folder, key)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

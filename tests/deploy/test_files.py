@@ -6,11 +6,15 @@ import shlex
 import subprocess
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import kubernetes_validate
+import psutil
 import pytest
 import yaml
 
+from jaxrig import paths
+from jaxrig.errors import UsageError
 from support import ROOT, SMALL, clean_environ, free_port
 
 
@@ -36,6 +40,17 @@ def test_the_docs_list_every_host_variable_that_compose_passes_in():
     passed = yaml.safe_load((ROOT / "compose.yaml").read_text())["x-environment"]
     docs = (ROOT / "docs/container.md").read_text()
     assert [name for name in passed if f"`{name}`" not in docs] == []
+
+
+def test_under_compose_a_folder_outside_the_mounts_is_refused(tmp_path, monkeypatch):
+    passed = yaml.safe_load((ROOT / "compose.yaml").read_text())["x-environment"]
+    monkeypatch.setenv("JAXRIG_NEEDS_MOUNTS", str(passed["JAXRIG_NEEDS_MOUNTS"]))
+    mounts = [SimpleNamespace(mountpoint=path) for path in ("/", str(tmp_path / "outputs"))]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    assert paths.writable_dir(tmp_path / "outputs/ft", "checkpoint.dir").is_dir()
+    for lost in ("ft", "outputs/../ft", "outputs-2"):
+        with pytest.raises(UsageError, match=r"would be lost.*\n.*checkpoint.dir.*outputs/"):
+            paths.writable_dir(tmp_path / lost, "checkpoint.dir")
 
 
 def test_make_hands_overrides_over_as_they_were_typed():
