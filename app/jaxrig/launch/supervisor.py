@@ -51,7 +51,7 @@ def _stop_signal(rank: Rank) -> int | None:
     if "signalled" in rank.reports:
         return int(rank.reports["signalled"]["signal"])
     failure = rank.failure()
-    if failure and failure.kind == "killed" and failure.code - 128 in _STOP_SIGNALS:
+    if failure and failure.code - 128 in _STOP_SIGNALS:  # killed, or a handler's sys.exit(143)
         return failure.code - 128
     return None
 
