@@ -169,6 +169,7 @@ def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli):
     (cli.folder / "base").rename(cli.folder / "moved")
     cli("export", "checkpoint.dir=ft", "export.dir=hf").refused("needs the base model")
     cli("export", "checkpoint.dir=ft", "export.dir=hf", "model.pretrained=moved").ok()
+    cli("export", "checkpoint.dir=ft", "export.dir=hf", "export.adapter=true").refused("replace")
     adapter = load_file(cli.folder / "peft/adapter_model.safetensors")
     for name, weight in load_file(cli.folder / "hf/model.safetensors").items():
         key = f"base_model.model.{name.removesuffix('weight')}lora_"

@@ -165,7 +165,7 @@ def test_an_export_with_no_room_says_so_and_a_retry_clears_what_a_killed_one_lef
     record = cli.read("hf/jaxrig-export.json")
     assert {path.name for path in (cli.folder / "hf").iterdir()} == {
         *record["files"],
-        export.RECORD,
+        "jaxrig-export.json",
     }
     assert load_file(cli.folder / "hf/model.safetensors").keys() == models.weights("llama").keys()
 

@@ -4,12 +4,12 @@ Orbax keeps each leaf as a Zarr array in an OCDBT store, so TensorStore reads it
 layers at a time. A 70B model is then never whole in memory.
 """
 
+import contextlib
 import math
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +26,13 @@ from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say, warn
-from jaxrig.folders import read_record, refuse_foreign
-from jaxrig.llama import config_json, description, inputs, peft
+from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
+from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
 from jaxrig.report import units
 from jaxrig.workload import checkpoint_folder
 from jaxrig.workload.checkpoint_folder import DATA, STATE
 
-EXPORT_FORMAT = 1
-RECORD = "jaxrig-export.json"  # marks the folder as ours, and lists the files that are
-_UNFINISHED = ".jaxrig-export"  # opens the names of what an export has not yet moved in
 FILE_BYTES = 5 * 10**9  # the usual size of a shard on the hub, and the most that is read at once
 Tensors = Iterator[tuple[str, np.ndarray]]
 
@@ -147,29 +144,6 @@ def _write_weights(tensors: Tensors, model: ModelConfig, dtype: str, out: Path) 
     paths.write_json(out / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def _earlier_export(out: Path) -> list[str]:
-    """The files that a new export replaces. Any other model in the folder is the user's."""
-    record = read_record(out / RECORD, "format", "files")
-    if not record:
-        refuse_foreign(out.glob("[!.]*"), "export.dir")
-    return [name for name in record.get("files", []) if "/" not in name]
-
-
-def _move_in(ready: Path, out: Path, earlier: list[str], step: int) -> None:
-    files = sorted(path.name for path in ready.iterdir())
-    refuse_foreign(
-        {out / name for name in files if name not in earlier} & {*out.iterdir()}, "export.dir"
-    )
-    record = {"format": EXPORT_FORMAT, "step": step, "files": files}
-    paths.write_json(out / RECORD, record | {"files": [*earlier, *files]})  # should we be killed
-    for name in earlier:
-        (out / name).unlink(missing_ok=True)
-    for name in files:
-        shutil.copymode(out / RECORD, ready / name)  # safetensors writes for the owner alone
-        os.replace(ready / name, out / name)
-    paths.write_json(out / RECORD, record)
-
-
 def _refuse_the_base(out: Path, record: dict[str, Any], source: dict[str, Path]) -> None:
     """An earlier export may be the model that this run started from."""
     theirs, weights = out / config_json.CONFIG, sorted(out.glob("model*.safetensors"))
@@ -188,14 +162,6 @@ def _refuse_the_base(out: Path, record: dict[str, Any], source: dict[str, Path])
         )
 
 
-def _remove_unfinished(out: Path) -> None:
-    for path in out.glob(f"{_UNFINISHED}*"):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-
-
 def _write_model(
     config: Config, model: ModelConfig, step: Path, record: dict[str, Any], out: Path
 ) -> None:
@@ -205,7 +171,6 @@ def _write_model(
         return
     adapter = dict(_saved(step, model, adapters(model, lora)))
     if config.export.adapter:
-        (out / config_json.CONFIG).unlink()  # with it, the folder would pass for a whole model
         paths.write_json(out / peft.CONFIG, peft.described(lora, record))
         _save_file(peft.tensors(adapter, PRECISIONS[dtype].dtype), out / peft.WEIGHTS)
     else:
@@ -213,21 +178,93 @@ def _write_model(
         _write_weights(peft.merged(base, adapter, lora.scale), model, dtype, out)
 
 
-def _export_step(config: Config, model: ModelConfig, step: int, path: Path, out: Path) -> None:
-    saved = checkpoint_folder.record_of(path)
+def _inputs_of(step: Path) -> tuple[dict[str, Any], dict[str, Path]]:
+    """The record of what a step was trained on, and the files that its model came with."""
+    saved = checkpoint_folder.record_of(step)
     if not saved:
         raise _Damaged("its record does not load")
-    record, source = inputs.recorded(saved), checkpoint_folder.source_of(path.parent, saved)
-    _refuse_the_base(out, record, source)
-    earlier = _earlier_export(out)
-    _remove_unfinished(out)
-    with tempfile.TemporaryDirectory(dir=out, prefix=f"{_UNFINISHED}-") as name:
-        description.write(Path(name), model, config.export.dtype, source, record)
-        _write_model(config, model, path, record, Path(name))
-        _move_in(Path(name), out, earlier, step)
+    return inputs.recorded(saved), checkpoint_folder.source_of(step.parent, saved)
 
 
-def _export_newest(config: Config, model: ModelConfig, folder: Path, out: Path) -> int:
+def _describe(config: Config, model: ModelConfig, step: Path, out: Path) -> None:
+    record, source = _inputs_of(step)
+    description.write(out, model, config.export.dtype, source, record)
+    if config.export.adapter:
+        (out / config_json.CONFIG).unlink()  # with it, the folder would pass for a whole model
+
+
+def _dtype_in(out: Path) -> str:
+    """Of the export that is there. A file that does not open will not compare as equal either."""
+    safetensors = library("safetensors", "jaxrig export")
+    for path in out.glob("*.safetensors"):
+        unreadable = contextlib.suppress(safetensors.SafetensorError, OSError)
+        with unreadable, safetensors.safe_open(path, framework="np") as file:
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                return "bf16"
+    return "fp32"
+
+
+def _remake(
+    config: Config, model: ModelConfig, where: Destination, step: int, into: Path
+) -> dict[str, Path]:
+    config = replace(config, export=replace(config.export, dtype=_dtype_in(where.out)))
+    path = checkpoint_folder.steps(where.checkpoints)[step]
+    try:
+        record, source = _inputs_of(path)
+        _describe(config, model, path, into)
+        _write_model(config, model, path, record, into)
+    except _Damaged as damage:
+        raise UsageError(
+            f"{where.out} may be the only whole copy of step {step}: {path} is damaged ({damage})",
+            remedy="set export.dir to a new folder",
+        ) from None
+    return source
+
+
+def _export_step(
+    config: Config, model: ModelConfig, step: int, path: Path, where: Destination
+) -> None:
+    record, source = _inputs_of(path)
+    _refuse_the_base(where.out, record, source)
+    where.check(partial(_remake, config, model, where))
+    with export_folder.scratch(where.out) as ready:
+        _describe(config, model, path, ready)
+        export_tokenizer.pin(ready, source)
+        where.refuse_in_the_way(os.listdir(ready))
+        _write_model(config, model, path, record, ready)
+        where.move_in(ready, step)
+
+
+def _refuse_step(folder: Path, step: int, fault: str) -> UsageError:
+    others = [str(number) for number in checkpoint_folder.steps(folder) if number != step]
+    return UsageError(
+        f"export.step={step}: {fault}",
+        steps=", ".join(others) or "no other",
+        remedy="name one of these steps, or leave export.step out for the newest that is whole",
+    )
+
+
+def _named_step(folder: Path, step: int) -> Path:
+    path = checkpoint_folder.steps(folder).get(step)
+    if path is None:
+        raise _refuse_step(folder, step, f"{folder} has no such step")
+    return path
+
+
+def _export_named(config: Config, model: ModelConfig, step: int, where: Destination) -> int:
+    folder = where.checkpoints
+    path = _named_step(folder, step)
+    try:
+        _export_step(config, model, step, path, where)
+    except _Damaged as damage:
+        checkpoint_folder.refuse_unreadable(folder, path)
+        raise _refuse_step(folder, step, f"checkpoint {path} is damaged ({damage})") from None
+    return step
+
+
+def _export_newest(config: Config, model: ModelConfig, where: Destination) -> int:
+    folder = where.checkpoints
     failed: set[int] = set()
     while left := checkpoint_folder.steps(folder).keys() - failed:
         step = max(left)
@@ -235,7 +272,7 @@ def _export_newest(config: Config, model: ModelConfig, folder: Path, out: Path) 
         path = checkpoint_folder.steps(folder).get(step)
         try:
             if path is not None:
-                _export_step(config, model, step, path, out)
+                _export_step(config, model, step, path, where)
                 return step
         except _Damaged as damage:
             checkpoint_folder.refuse_unreadable(folder, path)
@@ -245,7 +282,7 @@ def _export_newest(config: Config, model: ModelConfig, folder: Path, out: Path) 
 
 
 def export(config: Config) -> Path:
-    """Of the newest step that is whole. Returns the folder."""
+    """Of export.step, or else of the newest step that is whole. Returns the folder."""
     if config.checkpoint.dir is None or config.export.dir is None:
         raise UsageError(
             "export needs checkpoint.dir and export.dir",
@@ -258,11 +295,19 @@ def export(config: Config) -> Path:
             f"there is no checkpoint in {folder}", remedy="give the checkpoint.dir of a run"
         )
     model, dtype = _model(folder, config), config.export.dtype
-    out = paths.writable_dir(config.export.dir, "export.dir")
+    name, named = config.export.dir, config.export.step
     config = _with_its_lora(folder, config)
+    if named is not None:
+        _named_step(folder, named)
+    out = paths.writable_dir(name, "export.dir")
+    kind = export_folder.ADAPTER if config.export.adapter else export_folder.MODEL
     try:
-        with checkpoint_folder.keeping_steps(folder):
-            step = _export_newest(config, model, folder, out)
+        with export_folder.claimed(out), checkpoint_folder.keeping_steps(folder):
+            where = Destination(out, folder, kind)
+            if named is None:
+                step = _export_newest(config, model, where)
+            else:
+                step = _export_named(config, model, named, where)
     except OSError as error:
         size = units.size(model.parameters * PRECISIONS[dtype].bytes)
         raise UsageError(

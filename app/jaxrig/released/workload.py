@@ -21,6 +21,10 @@ MODULES = {
 }
 NAMES = {
     "checkpoint_folder": {"lock": f"{__name__}:lock"},
+    "export": {
+        "EXPORT_FORMAT": "jaxrig.llama.export_folder:EXPORT_FORMAT",
+        "RECORD": "jaxrig.llama.export_folder:RECORD",
+    },
     "model": {
         "Block": "jaxrig.released.layers:Block",
         "Head": "jaxrig.released.layers:Head",
