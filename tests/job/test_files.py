@@ -50,3 +50,30 @@ def test_a_second_job_is_refused_before_it_changes_anything(cli):
     sweep.finish(60).refused("another job is writing to")
     assert {path: path.read_bytes() for path in folder.glob("*.*[nl]")} == before != {}
     assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        *((["plan", "target.gpu=h100"], name) for name in ("plan.json", "plan.html", "arm-0.log")),
+        (["tune", "target.gpu=h100"], "tune.json"),
+        (["bench", "bench.ceilings=true"], "ceilings.json"),
+        (["run"], "tensorboard"),
+        (["run"], "profile/step.hlo"),
+    ],
+)
+def test_no_command_writes_over_a_users_file(cli, words, name):
+    text = '{"format": 1, "versions": ["mine"]}'
+    cli.write(f"out/{name}", text)
+    cli(*words, "run_dir=out").refused("did not write", name)
+    assert (cli.folder / "out" / name).read_text() == text
+
+
+def test_an_interrupted_plan_is_no_obstacle_but_a_users_later_file_is(tmp_path):
+    files.claim_for_arms(tmp_path, "plan.html")
+    (tmp_path / "arm-0.hlo").write_text("HloModule jit_step")
+    (tmp_path / "plan.html").write_text("<!doctype html>\n<title>jaxrig plan</title>")
+    files.claim_for_arms(tmp_path, "plan.html")
+    (tmp_path / "plan.html").write_text("<title>my plan</title>")
+    with pytest.raises(UsageError, match=r"plan\.html"):
+        files.claim_for_arms(tmp_path, "plan.html")

@@ -8,6 +8,7 @@ from pathlib import Path
 from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.errors import UsageError, say, warn
+from jaxrig.job import files
 from jaxrig.report import explain_page, explain_text
 from jaxrig.trace import find
 from jaxrig.trace.advice import CUDA_GRAPHS
@@ -16,11 +17,18 @@ from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
 _SUMMARY_KERNELS = 5
 
 
+def _takes_results(folder: Path) -> bool:
+    if (folder / "pgle.pb").exists() and not (folder / "explain.json").exists():
+        return False
+    users_own = files.foreign_results(folder, "explain.json", "explain.html")
+    return os.access(folder, os.W_OK) and not users_own
+
+
 def _write(result: Explanation, traces: Mapping[int, Path]) -> None:
     """Beside a run's traces. Another's folder is left as it is."""
     first = next(iter(traces.values()))
     run_dir = find.run_dir_of(first)
-    if run_dir and os.access(run_dir / "profile", os.W_OK):
+    if run_dir and _takes_results(run_dir / "profile"):
         folder = run_dir / "profile"
     else:
         folder = paths.new_run_dir("explain")

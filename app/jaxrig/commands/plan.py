@@ -7,6 +7,7 @@ from jaxrig.commands.invocation import Invocation
 from jaxrig.config import arms
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.hardware import cuda
+from jaxrig.job import files
 from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
 from jaxrig.report import page, plan_text
@@ -29,6 +30,7 @@ def main(invocation: Invocation) -> int:
     for note in dict.fromkeys(note for target in targets for note in target.environment.notes):
         warn(note)
     run_dir = own_run_dir(targets[0].config.run_dir, "plan")
+    files.claim_for_arms(run_dir, "plan.json", "plan.html")
     say(f"compiling {len(targets)} arm{'s' * (len(targets) > 1)}")
     if invocation.script:
         say("the script runs up to its step, once for each arm; its output goes to the arm's log")

@@ -1,11 +1,17 @@
 """`jaxrig tune`: search for settings, and write the winner as a Hydra option."""
 
+import os
+
 from jaxrig import paths
 from jaxrig.bench import trials, tuning
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import overrides as words
+from jaxrig.config.arms import Arm
 from jaxrig.errors import say
+from jaxrig.job import files
 from jaxrig.job.site import joined
+from jaxrig.launch.launcher import own_run_dir
+from jaxrig.plan import planner
 from jaxrig.report import bench_text
 from jaxrig.report.bench_result import TuneResult
 
@@ -17,9 +23,17 @@ def _show(result: TuneResult, invocation: Invocation) -> None:
         bench_text.show_tune(result)
 
 
+def _claim_for_estimate(invocation: Invocation) -> None:
+    first = Arm("", words.grid(invocation.overrides)[0])
+    named = planner.resolve(first, dict(os.environ), invocation.script).config.run_dir
+    if named:
+        files.claim_for_arms(own_run_dir(named, "tune"), "tune.json")
+
+
 def main(invocation: Invocation) -> int:
     overrides, script = invocation.overrides, invocation.script
     if words.value_of(overrides, "target.gpu"):
+        _claim_for_estimate(invocation)
         result = tuning.by_estimate(overrides, script)
         _show(result, invocation)
         default = next(plan for plan in result["arms"] if plan["name"] == "default")

@@ -7,12 +7,19 @@ from jaxrig import folders, paths
 from jaxrig.cluster import rendezvous
 from jaxrig.cluster.agreement import agree
 from jaxrig.cluster.launchers import LOOPBACK
+from jaxrig.job import files
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import Job
 from jaxrig.job.ranks import rank_environ, rank_specs
 from jaxrig.job.site import Site
 from jaxrig.launch.failure import Failure
 from jaxrig.launch.supervisor import OnEvent, Outcome, Supervisor
+
+_RESULTS = {
+    "bench": ("setup.json", "bench.json", "bench.csv", "bench.html"),
+    "tune": ("tune.json",),
+    "ceilings": ("ceilings.json",),
+}
 
 
 def own_run_dir(name: str | None, kind: str) -> Path:
@@ -29,6 +36,7 @@ def shared_run_dir(site: Site, kind: str) -> Path:
         folder = own_run_dir(name, kind)
         if not name:
             fresh = str(folder.relative_to(Path.cwd()))
+        files.check_results(folder, *_RESULTS.get(kind, ()))
     fresh = site.peers.first(fresh)
     return paths.writable_dir(name or fresh or Path("outputs", kind), "run_dir")
 
