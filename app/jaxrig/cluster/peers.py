@@ -23,6 +23,7 @@ class HostLost(Exception):
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
+        self.local_address = str(connection.getsockname()[0]).removeprefix("::ffff:")
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -69,8 +70,13 @@ class Peers:
     def local_address(self) -> str | None:
         """This host's address on the network that joins the launchers."""
         for link in self._links.values():
-            return str(link.connection.getsockname()[0]).removeprefix("::ffff:")
+            return link.local_address
         return None
+
+    @property
+    def local_addresses(self) -> list[str]:
+        """Launcher 0 may be reached at several."""
+        return sorted({link.local_address for link in self._links.values()})
 
     def exchange(self, value: Any) -> list[Any]:
         """Every launcher's value, in order. All of them must call this, in the same sequence."""

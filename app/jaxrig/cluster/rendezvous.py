@@ -9,34 +9,15 @@ import threading
 import time
 from typing import Any
 
-from jaxrig.cluster.launchers import LOOPBACK, Cluster, join_address
+from jaxrig.cluster import addresses
+from jaxrig.cluster.addresses import bind_host as bind_host
+from jaxrig.cluster.launchers import Cluster, join_address
 from jaxrig.cluster.peers import Link, Peers
 from jaxrig.config.schema import LaunchConfig
 from jaxrig.errors import UsageError, say
 
 _RETRY_SECONDS = 0.2
 _HELLO_SECONDS = 5.0
-
-
-def bind_host(address: str) -> str:
-    """Loopback stays loopback. Any other address may be translated, so all interfaces listen."""
-    if address == "localhost":
-        return LOOPBACK
-    if address.startswith("127.") or address == "::1":
-        return address
-    return "::" if ":" in address else "0.0.0.0"
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=1024)
-
-
-def free_port(host: str, preferred: int = 0) -> int:
-    for port in (preferred, 0):
-        with contextlib.suppress(OSError), listen(host, port) as probe:
-            return int(probe.getsockname()[1])
-    raise UsageError(f"cannot listen on {host}", remedy="check launch.coordinator")
 
 
 def _label(cluster: Cluster, index: int) -> str:
@@ -155,9 +136,24 @@ class _Meeting:
                 raise self._twins(hello, names[hello["index"]])
             names[hello["index"]] = hello["name"]
 
+    def _listen(self, hosts: list[str]) -> list[socket.socket]:
+        listeners = [addresses.listen(host, self.cluster.port) for host in hosts]
+        for listener in listeners:
+            threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        return listeners
+
+    def _narrow(self, listener: socket.socket, reached_at: list[str]) -> None:
+        """From all interfaces to those by which the others have come."""
+        with contextlib.suppress(OSError):  # only a latecomer needs the new listeners
+            listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that accepts
+            listener.close()
+            self._listen(reached_at)
+
     def host(self) -> Peers:
+        own = addresses.to_listen_at(self.address, self.cluster.hosts)
         try:
-            listener = listen(bind_host(self.address), self.cluster.port)
+            # They stay open, so that a latecomer is told why it is refused.
+            listeners = self._listen(own or [addresses.everywhere()])
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return self.attend()  # whoever has the port will say why we cannot
@@ -165,8 +161,6 @@ class _Meeting:
                 f"cannot listen on {self.where}: {error.strerror}",
                 remedy="check launch.coordinator",
             ) from None
-        # The listener stays open, so that a latecomer is told why it is refused.
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
         threading.Thread(target=self._look_for_twin, daemon=True).start()
         names = {0: self.name}
         links: list[tuple[int, Link]] = []
@@ -181,6 +175,8 @@ class _Meeting:
             if isinstance(late := self.arrivals.get(), tuple):
                 late[1].send({"refused": str(self._twins(late[0], "a host of the running job"))})
         ordered = [names[index] for index in sorted(names)]
+        if not own:
+            self._narrow(listeners[0], sorted({link.local_address for _, link in links}))
         for _, link in links:
             link.send({"names": ordered})
         return Peers(0, ordered, dict(links), self.launch.host_seconds)
@@ -197,3 +193,18 @@ def meet(cluster: Cluster, launch: LaunchConfig) -> Peers:
     if cluster.source == "launch.nodes" or cluster.index == 0:
         say(f"{meeting.name}: waiting for all {cluster.launchers} to meet at {meeting.where}")
     return meeting.attend() if cluster.index else meeting.host()
+
+
+def coordinator_address(address: str, peers: Peers) -> str:
+    """Where this launcher's ranks find JAX's coordinator. Rank 0 listens at launcher 0's answer.
+
+    That is the address at which the others' calls arrived, which behind NAT is not the one that
+    they called. A launcher that came by loopback is on the same host, and takes it too.
+    """
+    arrivals = peers.local_addresses
+    from_afar = [each for each in arrivals if not addresses.is_loopback(each)]
+    candidates = from_afar or arrivals
+    only = peers.first(candidates[0] if len(candidates) == 1 else None)
+    if only and (peers.index == 0 or not from_afar):
+        return str(only)
+    return address

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from jaxrig import folders, paths
-from jaxrig.cluster import rendezvous
+from jaxrig.cluster import addresses, rendezvous
 from jaxrig.cluster.agreement import agree
 from jaxrig.cluster.launchers import LOOPBACK
 from jaxrig.job import files
@@ -45,9 +45,9 @@ def _coordinator_port(site: Site) -> int:
     if not site.leads:
         return 0
     if site.cluster.launchers == 1:
-        return rendezvous.free_port(LOOPBACK)
+        return addresses.free_port(LOOPBACK)
     assert site.cluster.address is not None
-    return rendezvous.free_port(rendezvous.bind_host(site.cluster.address), site.cluster.port + 1)
+    return addresses.free_port(addresses.bind_host(site.cluster.address), site.cluster.port + 1)
 
 
 def launch(
@@ -66,6 +66,9 @@ def launch(
     if site.cluster.launchers > 1:
         site.peers.notices()  # what is left of an earlier launch
         agree(site.peers, fingerprint(job, task))
+        assert site.cluster.address is not None
+        address = rendezvous.coordinator_address(site.cluster.address, site.peers)
+        site = replace(site, cluster=replace(site.cluster, address=address))
     specs = rank_specs(site, job, task, run_dir, site.peers.first(_coordinator_port(site)))
     supervisor = Supervisor(job.config.launch, site.peers, on_event, echo, limit_seconds)
     outcomes = site.peers.exchange(
