@@ -38,6 +38,7 @@ def fill(folder, names):
         ("a.parquet", "validation-00000-of-00001-8f3ab12c.parquet split=test/0.parquet"),
         ("a.jsonl", "test_set.jsonl.gz dev-v1.1.jsonl wiki.valid.jsonl ValData.jsonl"),
         ("corpus.jsonl", "corpus_test.jsonl"),
+        ("web_dev.jsonl web_dev_v2.jsonl", "web_dev_test.jsonl"),
         ("a.txt", "test/a.txt"),
         ("train.jsonl", "validation_matched.jsonl"),
         ("wiki.train.jsonl", "wiki.valid.jsonl wiki.test.jsonl"),

@@ -111,7 +111,10 @@ class Tree:
     def _is_split_of_records(self, name: _Name) -> bool:
         if not name.topic or name.words[-1] in _NO_TOPIC:
             return True
-        return any(other.topic == name.topic for other in self._beside(name))
+        # Of `web_dev` and `web_dev_test`, the split is the one with a word that the other lacks.
+        marks = _HELD_BACK.intersection(name.words)
+        kin = [other for other in self._beside(name) if other.topic == name.topic]
+        return any(marks.difference(other.words) for other in kin)
 
     def _refuse_doubt(self, name: _Name) -> None:
         for other in self._beside(name):
