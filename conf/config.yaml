@@ -59,8 +59,8 @@ rewrite: # of a script or of your own workload
   exclude: [] # patterns of scopes, functions, files or file:line to leave alone
 
 launch:
-  mode: per_gpu # or per_node: one process with all of the host's devices
-  processes: null # devices to use on this host; default: all GPUs, or 2 on CPU
+  mode: auto # per_gpu, or per_node (one process a host); auto: per_gpu unless a script shows no sign of ranks
+  processes: null # devices to use on this host; default: all GPUs; on CPU 2, or 1 for a script as under python
   nodes: null # hosts; this and the next two are read from the scheduler where unset
   node_rank: null # this host's number, from 0
   coordinator: null # host:port of node 0

@@ -17,7 +17,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import support.devices  # noqa: F401
-from jaxrig.rank import one_device
+from jaxrig.rank import first_step
 from jaxrig.rewrite import batch
 from jaxrig.rewrite.data_parallel import Splitter
 from jaxrig.rewrite.record import Record
@@ -235,14 +235,14 @@ def test_what_cannot_be_split_runs_as_it_is_and_is_told(script, reason):
 
 @pytest.mark.parametrize(("script", "warnings"), [(with_own_data, 1), (sharded, 0), (pmapped, 0)])
 def test_only_a_first_step_on_one_device_is_warned_of(script, warnings, capfd):
-    undo = one_device.warn_at_first_step(SimpleNamespace(processes=1, devices=8))
+    undo = first_step.watch_devices(SimpleNamespace(processes=1), pytest.fail)
     try:
         jax.jit(lambda x: x + 1)(X)
         script()
         with_own_data()
     finally:
         undo()
-    assert capfd.readouterr().err.count("1 of the job's 8 devices, so the others") == warnings
+    assert capfd.readouterr().err.count("devices; rewrite=data_parallel uses them all") == warnings
 
 
 SCRIPT = """

@@ -86,7 +86,7 @@ def identity(entrant: Entrant, program: str | None = None) -> str:
     settings = environment.flag_values | environment.variable_values
     if program:
         settings = planner.run_time_settings(environment)
-    return repr([config, sorted(settings.items()), program])
+    return repr([config, entrant.job.shape.devices, sorted(settings.items()), program])
 
 
 def twins(entrants: Sequence[Entrant], programs: Sequence[str | None]) -> dict[int, Entrant]:

@@ -104,7 +104,7 @@ def place(members: Sequence[Member], index: int, launch: LaunchConfig) -> Placem
     per_host = counts[members[index].host]
     _check_size(len(hosts), per_host)
     own = shares[index].own
-    devices = tuple((i,) for i in own) if launch.mode == "per_gpu" else (tuple(own),)
+    devices = (tuple(own),) if launch.mode == "per_node" else tuple((i,) for i in own)
     # The ranks of a host are consecutive even where the scheduler deals tasks round the hosts.
     order = [position for tasks in hosts.values() for position in tasks]
     return Placement(

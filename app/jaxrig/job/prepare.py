@@ -12,7 +12,7 @@ from jaxrig.errors import UsageError
 from jaxrig.flags.check import Setting
 from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
-from jaxrig.job import cautions, rewrites
+from jaxrig.job import cautions, mode
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
 from jaxrig.job.site import Site
@@ -31,6 +31,7 @@ class Job:
     environment: Environment
     script: tuple[str, ...]  # empty: the config's workload
     sizing: Sizing = field(default_factory=Sizing)
+    choice: mode.Choice = field(default_factory=mode.Choice)  # how launch.mode came about
 
     @property
     def platform(self) -> str:
@@ -106,9 +107,11 @@ def prepare(
 ) -> Job:
     """A job that is `timed` keeps the flags that it would have without a profile."""
     config = site.compose(overrides)
-    if script:
-        config = rewrites.with_launch_mode(config, overrides, len(site.members))
+    choice = mode.choose(config, overrides, script, len(site.members), site.environ)
+    config = choice.applied_to(config)
     launch = config.launch
+    if site.generation == "cpu" and launch.processes is None:
+        launch = replace(launch, processes=choice.cpu_devices)
     if site.gpus_absent and launch.processes is None:
         launch = replace(launch, processes=config.target.per_host)
     placement = place(site.members, site.cluster.index, launch)
@@ -151,4 +154,5 @@ def prepare(
         environment=environment,
         script=script,
         sizing=sizing,
+        choice=choice,
     )

@@ -1,6 +1,7 @@
 """What each rank of a job is told: its spec, and its environment."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxrig.cluster.launchers import LOOPBACK, RANK_VARIABLE
@@ -9,7 +10,7 @@ from jaxrig.flags.check import Source
 from jaxrig.job import rewrites
 from jaxrig.job.prepare import CACHE_SWITCH, Job
 from jaxrig.job.site import Site
-from jaxrig.rank.script_environ import FRACTIONS
+from jaxrig.rank.script_environ import FRACTIONS, GPUS
 from jaxrig.rank.spec import RankSpec
 
 _PREEMPTION = "JAX_ENABLE_PREEMPTION_SERVICE"
@@ -44,6 +45,8 @@ def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> lis
         if setting.source == Source.COMMAND_LINE
     }
     users_own = tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT)
+    if GPUS in site.environ:
+        users_own += (GPUS,)
     variables = environment.variable_values
     capability = job.gpus[0].capability if job.gpus else None
     return [
@@ -70,12 +73,14 @@ def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> lis
             preemption_on_request=not task and _PREEMPTION not in variables,
             profile=not task and job.config.profile,
             rewrite=rewrites.settings(job.config, job.sizing, capability),
+            automatic=job.choice.automatic,
         )
         for local_rank, devices in enumerate(placement.devices)
     ]
 
 
-def _identity(spec: RankSpec, inherited: dict[str, str]) -> dict[str, str]:
+def identity(spec: RankSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The variables that tell a script its place in the job."""
     host, local_rank = divmod(spec.rank, spec.local_processes)
     values = [str(n) for n in (spec.rank, spec.processes, local_rank, spec.local_processes)]
     families: list[tuple[str, ...]] = [
@@ -83,10 +88,10 @@ def _identity(spec: RankSpec, inherited: dict[str, str]) -> dict[str, str]:
         (RANK_VARIABLE, "JAXRIG_PROCESSES", "JAXRIG_LOCAL_RANK"),
         *(names for names in _SCHEDULERS if names[0] in inherited),
     ]
-    identity = {"GROUP_RANK": str(host)}
+    variables = {"GROUP_RANK": str(host)}
     for names in families:
-        identity.update(zip(names, values, strict=False))
-    return identity
+        variables.update(zip(names, values, strict=False))
+    return variables
 
 
 def rank_environ(site: Site, job: Job, spec: RankSpec, restart: int) -> dict[str, str]:
@@ -101,7 +106,7 @@ def rank_environ(site: Site, job: Job, spec: RankSpec, restart: int) -> dict[str
     new, old = FRACTIONS
     if job.script and old in site.environ and new not in site.environ and new in environ:
         environ[old] = environ.pop(new)  # the script may read it as its user has spelled it
-    environ |= _identity(spec, environ)
+    environ |= identity(spec, environ)
     return environ | {
         "PYTHONUNBUFFERED": "1",
         "JAXRIG_RUN_DIR": spec.run_dir,

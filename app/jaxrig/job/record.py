@@ -46,6 +46,7 @@ def settings(job: Job) -> dict[str, Any]:
         ],
         "generation": job.config.gpu.name,
         "processes": len(job.placement.devices),
+        "launch_mode": job.config.launch.mode,
         "precision": job.config.precision.name,
         "env": job.environment.values(),
         "origins": job.environment.origins(),
@@ -66,6 +67,8 @@ def headline(site: Site, job: Job) -> str:
             what += f" with LoRA of rank {config.lora.rank} ({trained:,} trained)"
     if not job.script:
         what += f", {config.precision.matmuls}, {layout.describe(config.parallel)}"
+    else:
+        what += f" ({job.choice.why})"
     processes = job.placement.processes
     return f"{where}, {processes} process{'es' * (processes > 1)}: {what}"
 
@@ -74,7 +77,12 @@ def write_setup(site: Site, job: Job, run_dir: Path) -> None:
     """Also removes the results of an earlier run in this folder."""
     files.check(run_dir, trains=not job.script)
     script = {"script": secrets.masked_words(job.script)} if job.script else {}
-    config = yaml.safe_dump(asdict(job.config) | script, sort_keys=False)
+    values = asdict(job.config)
+    if job.choice.automatic:  # or a repeat would take jaxrig's choice for its user's wish
+        values["launch"]["mode"] = "auto"
+    if job.script:  # its number of devices may change with that choice
+        values["parallel"] = asdict(site.config.parallel)
+    config = yaml.safe_dump(values | script, sort_keys=False)
     paths.write_text(files.path_for(run_dir, "config.yaml"), config)
     environment = settings(job) | {"hardware": hardware(site, job)}
     paths.write_json(files.path_for(run_dir, "environment.json"), environment)

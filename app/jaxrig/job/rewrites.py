@@ -1,11 +1,7 @@
 """What `rewrite=` asks of a job's processes, on its GPUs. `run` and `plan` both ask here."""
 
-from dataclasses import replace
-
-from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
 from jaxrig.hardware.generations import abilities
 from jaxrig.rewrite.settings import Settings
 
@@ -32,27 +28,6 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
         capability=capability,
         obstacle=_obstacle(config),
     )
-
-
-def with_launch_mode(config: Config, overrides: Overrides, launchers: int) -> Config:
-    """For a script. `data_parallel` splits its batch within one process."""
-    if not config.rewrite.data_parallel:
-        return config
-    if launchers > 1:
-        raise UsageError(
-            "rewrite=data_parallel runs a script as one process, "
-            f"but this job has {launchers} hosts or tasks",
-            remedy="use one task on one host, or leave it out and shard the batch in the script",
-        )
-    # A run's config file has every key, so only a typed mode is a wish.
-    typed = any(each.key == "launch.mode" and not each.filed for each in overrides)
-    if typed and config.launch.mode != "per_node":
-        raise UsageError(
-            "rewrite=data_parallel runs a script as one process, "
-            f"but launch.mode={config.launch.mode} starts one for each GPU",
-            remedy="leave launch.mode out",
-        )
-    return replace(config, launch=replace(config.launch, mode="per_node"))
 
 
 def notes(config: Config, sizing: Sizing) -> list[str]:

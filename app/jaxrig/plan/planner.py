@@ -25,7 +25,7 @@ from jaxrig.flags.parse import render
 from jaxrig.hardware import catalog, generations, nvml
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape, usable
-from jaxrig.job import rewrites
+from jaxrig.job import mode, ranks, rewrites
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
 from jaxrig.plan import advice, ceilings, compiler, rates
@@ -66,6 +66,7 @@ class Target:
     sizing: Sizing = field(default_factory=Sizing)
     script: tuple[str, ...] = ()  # the words after --, in place of a workload
     ceilings: rates.Ceilings | None = None
+    choice: mode.Choice = field(default_factory=mode.Choice)
 
 
 def _this_host(environ: Mapping[str, str]) -> tuple[str, int]:
@@ -113,9 +114,9 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
         gpu_name=gpu.name,
         memory_bytes=gpu.memory_bytes,
     )
-    if script:
-        config = rewrites.with_launch_mode(config, arm.overrides, shape.hosts)
     environ = arm.environ(environ)
+    choice = mode.choose(config, arm.overrides, tuple(script), shape.hosts, environ)
+    config = choice.applied_to(config)
     workload = describe(config, arm.overrides, script=bool(script))
     workload.download(config)
     config, environment = settle(config, shape, workload, environ)
@@ -128,6 +129,7 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
         environ=environ,
         sizing=workload,
         script=tuple(script),
+        choice=choice,
         ceilings=ceilings.load(config.target.ceilings, gpu) if config.target.ceilings else None,
     )
 
@@ -166,6 +168,7 @@ def _rank(target: Target) -> RankSpec:
             if setting.source == Source.COMMAND_LINE
         },
         users_own=tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT),
+        automatic=target.choice.automatic,
     )
 
 
@@ -183,6 +186,8 @@ def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[st
         built_in=target.sizing.kind == "builtin",
     )
     environ = target.environment.applied_to(target.environ)
+    if request.rank:
+        environ |= ranks.identity(request.rank, environ)
     version = jaxlib_version()
     flash = target.sizing.choices(config).get("model.attention") == "cudnn"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _CUDNN_NEEDS_DRIVER:
@@ -237,6 +242,7 @@ def _settings(target: Target) -> Plan:
         "gpu": shape.gpu_name,
         "devices": shape.devices,
         "hosts": shape.hosts,
+        "launch_mode": config.launch.mode,
         "workload": target.sizing.name(config),
         "precision": config.precision.name,
         "layout": layout.describe(config.parallel),
@@ -360,6 +366,8 @@ def plan_all(
             return None
         return _plan(targets[index], run_dir / f"arm-{index}" if run_dir else None)
 
+    for why in dict.fromkeys(target.choice.why for target in targets if target.script):
+        say(f"a run of the script: {why}")
     # Two copies of a script might write the same files, or open the same port.
     most = 1 if any(target.script for target in targets) else _MOST_COMPILERS
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most))

@@ -80,6 +80,7 @@ class Plan(Reading, total=False):
     gpu: str | None
     devices: int
     hosts: int
+    launch_mode: str
     workload: str
     function: str | None
     precision: str | None

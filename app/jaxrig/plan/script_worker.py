@@ -134,6 +134,8 @@ class _Planning:
         shape, caveats = self.request.shape, []
         if (used := len(step.device_ids)) < shape.devices:
             caveats.append(f"{step.name} runs on {used} of the {shape.devices} GPUs")
+        if used == 1 < shape.devices and not self.request.config.rewrite.data_parallel:
+            caveats.append(self._of_one_device())
         if shape.hosts > 1:
             caveats.append(
                 "the script ran as one process with all the devices, so a batch that it sizes by "
@@ -144,6 +146,15 @@ class _Planning:
         if work.returns_gradients:
             caveats.append(f"{step.name} returns gradients: the optimizer's update is not planned")
         return caveats
+
+    def _of_one_device(self) -> str:
+        remedy = "rewrite=data_parallel uses all of a host's GPUs"
+        assert self.request.rank
+        if self.request.config.launch.mode == "per_node":
+            return remedy
+        if self.request.rank.automatic:
+            return f"a run would stop at this step, since each rank trains its own copy; {remedy}"
+        return f"in a run each rank trains its own copy; {remedy}"
 
     def _raised(self, error: BaseException) -> NoReturn:
         if isinstance(error, UsageError):

@@ -17,6 +17,7 @@ from typing import Any
 
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.rank import channel, internals
+from jaxrig.rank.script_environ import GPUS
 from jaxrig.rank.spec import RankSpec
 
 _FOREVER_SECONDS = 30 * 24 * 3600  # the launcher watches the ranks, and can say more than JAX
@@ -48,7 +49,7 @@ def _join(spec: RankSpec) -> None:
         coordinator_bind_address=_address(spec.bind, spec.coordinator[1]),
         num_processes=spec.processes,
         process_id=spec.rank,
-        local_device_ids=list(spec.local_devices),
+        local_device_ids=None if spec.as_under_python else list(spec.local_devices),
         cluster_detection_method="deactivate",  # it may query a cloud's metadata address
         initialization_timeout=int(spec.join_seconds) + 60,
         shutdown_timeout_seconds=_FOREVER_SECONDS,
@@ -143,7 +144,14 @@ def compare_cache_keys(spec: RankSpec) -> None:
             say("note: the compile cache is off for this run: the ranks' GPUs or flags differ")
 
 
-def _watch_backend(spec: RankSpec, on_backend: Callable[[], None]) -> None:
+def _picks_gpus(listed: str | None) -> bool:
+    """Whether the script has chosen cards. `listed` is the list that the rank started with."""
+    import jax
+
+    return os.environ.get(GPUS) != listed or jax.config.read(_VISIBLE_GPUS) != "all"
+
+
+def _watch_backend(spec: RankSpec, on_backend: Callable[[], None], listed: str | None) -> None:
     import jax
     from jax._src import xla_bridge
     from jax._src.lib import _jax
@@ -170,6 +178,8 @@ def _watch_backend(spec: RankSpec, on_backend: Callable[[], None]) -> None:
                 f"the script sets its own number of CPU devices, which each of {spec.processes} "
                 "processes gets; launch.mode=per_node runs it in one"
             )
+        if spec.as_under_python and _picks_gpus(listed):
+            count_is_free = True
         started = _start_gpus(spec, backends) if spec.platform == "gpu" else backends()
         _check_backend(spec, xla_bridge._default_backend, count_is_free)
         if spec.compare_cache_keys:
@@ -212,9 +222,11 @@ def install(
     before_import: Callable[[], None] = lambda: None,
     after_import: Callable[[], None] = lambda: None,
 ) -> None:
+    listed = os.environ.get(GPUS)
+
     def then() -> None:
         internals.check()
-        _watch_backend(spec, on_backend)
+        _watch_backend(spec, on_backend, listed)
         _join(spec)
         after_import()
 

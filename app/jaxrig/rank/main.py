@@ -9,6 +9,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from jaxrig.rank.events import FailureKind
 from jaxrig.rank.spec import RankSpec
 
 _HANDLER_SECONDS = 2
+_HEARING_SECONDS = 1
 
 
 def _abort(
@@ -74,12 +76,22 @@ def _abort_with_traceback(error: BaseException, spec: RankSpec) -> NoReturn:
     _abort("raised", 1, f"raised {type(error).__name__}", reason, details, remedy)
 
 
+def _refuse(error: UsageError) -> NoReturn:
+    _abort("refused", 2, "refused to run", error.cause, f"error: {error}\n", error.remedy)
+
+
+def _refuse_step(error: UsageError) -> NoReturn:
+    """JAX aborts the other ranks when rank 0 leaves, so the launcher must hear this first."""
+    atexit.register(time.sleep, _HEARING_SECONDS)
+    _refuse(error)
+
+
 def _abort_unless_success(error: BaseException, spec: RankSpec) -> None:
     """Returns only for `sys.exit(0)`."""
     if isinstance(error, channel.Fatal):
         _abort("fatal", error.code, "ended the job", error.cause, f"{error.cause}\n", error.remedy)
     if isinstance(error, UsageError):
-        _abort("refused", 2, "refused to run", error.cause, f"error: {error}\n", error.remedy)
+        _refuse(error)
     if isinstance(error, KeyboardInterrupt):
         _abort("killed", 128 + signal.SIGINT, "was interrupted")
     if not isinstance(error, SystemExit):
@@ -116,10 +128,12 @@ def _run(spec: RankSpec) -> None:
 
             at_end.append(Rewrites(spec.rewrite, _report_rewrites).finish)
         splits = spec.rewrite and spec.rewrite.data_parallel
-        if not spec.task and spec.rank == 0 and spec.devices > 1 and not splits:
-            from jaxrig.rank import one_device
+        if not spec.task and spec.devices > 1 and not splits:
+            from jaxrig.rank import first_step
 
-            one_device.warn_at_first_step(spec)
+            first_step.watch_devices(spec, _refuse_step)
+            if spec.automatic and spec.processes > 1:
+                first_step.watch_examples(spec, _refuse_step)
         if spec.profile:
             from jaxrig.rank import profiler
 

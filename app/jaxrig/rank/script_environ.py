@@ -14,7 +14,7 @@ from jaxrig.rank import channel
 from jaxrig.rank.spec import RankSpec
 
 _SCRIPT = "the script"
-_GPUS = "CUDA_VISIBLE_DEVICES"
+GPUS = "CUDA_VISIBLE_DEVICES"
 FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # new and old spelling
 
 
@@ -33,7 +33,9 @@ class Watched:
         self._told: set[str] = set()
 
     def setdefault(self, key: str, value: str) -> str:
-        """Python's own, but noted: XLA_FLAGS is always set here, so a default would be lost."""
+        """Python's own, but a default would be lost for what the launcher always sets."""
+        if key == GPUS and self._has_our_gpus():
+            os.environ[key] = value
         result = MutableMapping.setdefault(os.environ, key, value)
         if key == "XLA_FLAGS" and isinstance(value, str):
             self._default_flags = self._default_flags or value
@@ -48,8 +50,8 @@ class Watched:
         for name in self.spec.pinned:
             if name in self._started_with and self._restore(name):
                 self._tell(f"the script changes {name}, but ++env.{name} wins")
-        if self._shares_gpus() and self._restore(_GPUS):
-            self._tell(f"the script's {_GPUS} is not used: each rank has a GPU of its own already")
+        if self._shares_gpus() and self._restore(GPUS):
+            self._tell(f"the script's {GPUS} is not used: each rank has a GPU of its own already")
 
     def freeze(self) -> None:
         """XLA is about to read its flags and variables."""
@@ -69,8 +71,8 @@ class Watched:
 
     def at_end(self) -> None:
         self.look()
-        if not self.frozen and self._shares_gpus() and self._has_changed(_GPUS):
-            self._tell(f"the script sets {_GPUS}, so several ranks may have used one GPU")
+        if not self.frozen and self._shares_gpus() and self._has_changed(GPUS):
+            self._tell(f"the script sets {GPUS}, so several ranks may have used one GPU")
 
     def _tell(self, text: str) -> None:
         if self.spec.rank == 0 and text not in self._told:
@@ -80,6 +82,12 @@ class Watched:
     def _shares_gpus(self) -> bool:
         """Whether a script that picks a card would pick it for other ranks too."""
         return self.spec.platform == "gpu" and self.spec.local_processes > 1
+
+    def _has_our_gpus(self) -> bool:
+        """Whether the list of GPUs is one that `python` would not have had."""
+        if not self.spec.as_under_python or GPUS in self.spec.users_own:
+            return False
+        return GPUS in self._started_with and not self._has_changed(GPUS)
 
     def _has_changed(self, name: str) -> bool:
         return name in self._started_with and os.environ.get(name) != self._started_with[name]

@@ -32,3 +32,9 @@ class RankSpec:
     preemption_on_request: bool = False  # a script may ask JAX whether SIGTERM has come
     profile: bool = False  # trace a script's steps; a task reads its config
     rewrite: "Settings | None" = None
+    automatic: bool = False  # launch.mode was jaxrig's choice
+
+    @property
+    def as_under_python(self) -> bool:
+        """Whether this is a script's only process, which may pick its GPUs itself."""
+        return self.automatic and self.processes == 1 and not self.task

@@ -25,7 +25,7 @@ def _axis(jaxpr: jaxprs.Jaxpr, variable: jaxprs.Atom) -> int:
     return 0
 
 
-def _not_state(jaxpr: jaxprs.Jaxpr) -> list[int]:
+def not_state(jaxpr: jaxprs.Jaxpr) -> list[int]:
     """The state comes back: each of its arrays has a result, or a gradient, of its own shape."""
     results = Counter((aval.shape, aval.dtype) for aval in jaxpr.out_avals)
     others = []
@@ -56,7 +56,7 @@ def axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
         """Frozen weights do not come back either. Tokens, labels and the host's arrays are data."""
         return jnp.issubdtype(avals[index].dtype, jnp.integer), index in on_host, index
 
-    candidates = with_examples(_not_state(jaxpr))
+    candidates = with_examples(not_state(jaxpr))
     if not candidates and len(on_host) < len(arguments):  # a result has the batch's shape too
         candidates = with_examples(on_host)
     if not candidates:
