@@ -46,7 +46,6 @@ def settings(job: Job) -> dict[str, Any]:
         ],
         "generation": job.config.gpu.name,
         "processes": len(job.placement.devices),
-        "launch_mode": job.config.launch.mode,
         "precision": job.config.precision.name,
         "env": job.environment.values(),
         "origins": job.environment.origins(),
