@@ -57,7 +57,7 @@ def test_a_script_that_leaves_on_the_preemption_notice(cli):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_rank_that_dies_of_it_stops_every_host(cli, number):
     words = (*ENDLESS, "launch.nodes=2", f"launch.coordinator=127.0.0.1:{free_port()}")
-    words += ("launch.processes=1", "--", cli.write("job.py", SLEEPS))
+    words += ("launch.processes=1", "launch.mode=per_gpu", "--", cli.write("job.py", SLEEPS))
     jobs = [cli.start(f"launch.node_rank={node}", *words) for node in (0, 1)]
     for job in jobs:
         job.wait_to_print("running")

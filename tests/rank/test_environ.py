@@ -119,7 +119,7 @@ def test_a_scripts_variables_are_checked_like_the_users(cli):
 @pytest.mark.compiler
 def test_a_script_that_turns_peer_to_peer_off_does_not_keep_ll128(cli, host):
     code = "assert 'LL128' in os.environ['NCCL_PROTO']; os.environ['NCCL_P2P_DISABLE'] = '1'"
-    environ, _ = at_backend(cli, code, "nccl=single_host", **host(H100, H100, nvlink=1))
+    environ, _ = at_backend(cli, code, "nccl=single_host", **host(H100, H100, nvlink=2))
     assert "NCCL_PROTO" not in environ
 
 
