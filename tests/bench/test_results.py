@@ -81,8 +81,8 @@ def test_one_program_is_one_arm_only_if_the_flags_that_differ_would_show_in_it(e
 @pytest.mark.parametrize(
     ("words", "script", "reuses"),
     [
-        ("launch.processes=2", (), True),
-        ("launch.processes=2", ("job.py",), False),  # a warm cache can hang several CPU ranks
+        ("launch.mode=per_gpu", (), True),
+        ("launch.mode=per_gpu", ("job.py",), False),  # a warm cache can hang several CPU ranks
         ("xla=pgle", (), False),
         ("launch.compile_cache=false", (), False),
     ],

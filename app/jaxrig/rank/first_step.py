@@ -5,7 +5,7 @@ each, or feeds all of them the same examples. Its source cannot tell that, but i
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,7 +70,7 @@ class _Comparison:
         array = self._arguments[index]
         if not isinstance(array, jax.Array) or array.is_fully_addressable:
             return False
-        parts = array.sharding.devices_indices_map(array.shape)
+        parts: Mapping[Any, Any] = array.sharding.devices_indices_map(array.shape)
         by_rank = {device.process_index: part for device, part in parts.items()}
         if self._rank not in by_rank or self._other not in by_rank:
             return False
