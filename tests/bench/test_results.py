@@ -81,14 +81,16 @@ def test_one_program_is_one_arm_only_if_the_flags_that_differ_would_show_in_it(e
 @pytest.mark.parametrize(
     ("words", "script", "reuses"),
     [
-        ("launch.mode=per_gpu", (), True),
-        ("launch.mode=per_gpu", ("job.py",), False),  # a warm cache can hang several CPU ranks
+        ("launch.processes=2", (), True),
+        # A warm cache can hang several CPU ranks.
+        ("launch.processes=2 launch.mode=per_gpu", ("job.py",), False),
+        ("launch.processes=2", ("job.py",), True),
         ("xla=pgle", (), False),
         ("launch.compile_cache=false", (), False),
     ],
 )
 def test_programs_are_reused_only_where_that_is_safe(entrant, words, script, reuses):
-    known = entrant(words)
+    known = entrant(*words.split())
     assert entrants.enter(known.site, known.arm, script).reuses == reuses
 
 

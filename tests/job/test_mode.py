@@ -94,6 +94,15 @@ def test_a_plan_chooses_as_a_run_does(tmp_path):
         mode(ONE_DEVICE, 16)
 
 
+@pytest.mark.compiler
+def test_a_plan_gives_a_rank_its_variables_and_foretells_its_stop(cli):
+    script = cli.write("job.py", "import os\nos.environ['RANK']" + ONE_DEVICE)
+    words = ("target.gpu=h100", "target.count=2", "xla=cublas", "--", script)
+    (arm,) = cli("plan", "--json", *words).json()["arms"]
+    assert arm["launch_mode"] == "per_gpu"
+    assert any("a run would stop at this step" in caveat for caveat in arm["caveats"])
+
+
 @pytest.mark.ranks
 def test_a_script_for_one_device_saves_and_sees_what_python_shows_it(cli):
     result = cli("--", cli.write("job.py", ONE_DEVICE + SAVES)).ok()

@@ -134,7 +134,9 @@ class _Planning:
         shape, caveats = self.request.shape, []
         if (used := len(step.device_ids)) < shape.devices:
             caveats.append(f"{step.name} runs on {used} of the {shape.devices} GPUs")
-        if used == 1 < shape.devices and not self.request.config.rewrite.data_parallel:
+        config = self.request.config
+        might_be_split = not (config.rewrite.data_parallel or config.target.function)
+        if used == 1 < shape.devices and might_be_split:
             caveats.append(self._of_one_device())
         if shape.hosts > 1:
             caveats.append(
