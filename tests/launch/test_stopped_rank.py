@@ -46,6 +46,8 @@ def test_a_script_that_leaves_on_the_preemption_notice(cli):
                 break
             print("running")
             time.sleep(0.02)
+        import jax
+        jax.distributed.shutdown()
     """
     job = cli.start(*ENDLESS, "launch.processes=1", "--", cli.write("job.py", code))
     job.wait_to_print("running", times=3)
@@ -64,3 +66,13 @@ def test_a_rank_that_dies_of_it_stops_every_host(cli, number):
     signal_rank(cli, 1, number)
     for job in jobs:
         assert_stopped(cli, job, number)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("code", [0, 143])
+def test_a_script_that_leaves_from_its_own_handler(cli, code):
+    handler = f"import signal\nsignal.signal(signal.SIGTERM, lambda *_: exit({code}))\n"
+    job = cli.start(*ENDLESS, "launch.processes=1", "--", cli.write("job.py", handler + SLEEPS))
+    job.wait_to_print("running")
+    signal_rank(cli, 0, signal.SIGTERM)
+    assert_stopped(cli, job, signal.SIGTERM)

@@ -1,6 +1,7 @@
 """What a rank reports of its end: a signal that stops it, and what follows its last line."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ from typing import Any
 from jaxrig.rank import channel, internals
 
 _NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"  # JAX's, set by the first rank that gets SIGTERM
+_PIPE_BYTES = 2**16
+_signal_pipes: list[int] = []
 
 
 class _Threads:
@@ -51,6 +54,22 @@ def report_signal(number: int, acts: bool = True) -> None:
     threading.Thread(target=channel.emit, args=["signalled"], kwargs=fields).start()
 
 
+def watch_signals() -> None:
+    """A script's own handler may save and end with code 0. Python tells of each signal here."""
+    received, sender = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(sender, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a worker's are its own
+    _signal_pipes.append(received)
+
+
+def _handled_stop() -> int | None:
+    for pipe in _signal_pipes:
+        with contextlib.suppress(OSError):  # no signal has come
+            numbers = os.read(pipe, _PIPE_BYTES)
+            return next((n for n in numbers if n in (signal.SIGTERM, signal.SIGINT)), None)
+    return None
+
+
 def _had_preemption_notice() -> bool:
     """JAX swallows the SIGTERM, and a script that saves on its notice then ends with code 0."""
     if "jax" not in sys.modules:
@@ -66,7 +85,9 @@ def _had_preemption_notice() -> bool:
 
 def after_last_line() -> None:
     channel.emit("last_line")
-    if _had_preemption_notice():
+    if number := _handled_stop():
+        report_signal(number)
+    elif _had_preemption_notice():
         report_signal(signal.SIGTERM)
     channel.each_beat(_Threads())
     # The newest exit handler runs first, once Python has waited for the threads.

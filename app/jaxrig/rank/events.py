@@ -79,6 +79,12 @@ class Step(_Timed):
     metrics: NotRequired[dict[str, float]]
 
 
+class Signalled(_Timed):
+    event: Literal["signalled"]
+    signal: int
+    acts: bool  # whether the rank stops by itself
+
+
 class Note(_Timed):
     event: Literal["note"]
     text: str
@@ -104,5 +110,18 @@ class Result(_Timed, total=False):
     losses: list[float]
 
 
-Event = Beat | Stage | Done | Flags | Failed | Ready | Start | Step | Note | Rewrites | Result
+Event = (
+    Beat
+    | Stage
+    | Done
+    | Flags
+    | Failed
+    | Ready
+    | Start
+    | Step
+    | Signalled
+    | Note
+    | Rewrites
+    | Result
+)
 Reports = dict[str, Any]  # a rank's latest Event of each kind, by its `event`

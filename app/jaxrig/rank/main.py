@@ -168,6 +168,7 @@ def main() -> None:
     faulthandler.register(channel.STACK_SIGNAL, all_threads=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     channel.connect(int(sys.argv[2]))
+    ending.watch_signals()
     pid = os.getpid()
     try:
         _run(spec)

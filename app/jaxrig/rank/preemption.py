@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from jaxrig.rank import internals
+from jaxrig.rank import ending, internals
 
 
 class OnRequest:
@@ -29,7 +29,10 @@ class OnRequest:
         # Under python, a handler set after `initialize` takes the signal away from JAX.
         if self._manager is None and not self._has_later_handler():
             self._start()
-        return self._manager is not None and self._manager.reached_sync_point(step)
+        if self._manager is None or not self._manager.reached_sync_point(step):
+            return False
+        ending.report_signal(signal.SIGTERM)  # now, since the script may shut the client down
+        return True
 
     def shutdown(self) -> None:
         if self._manager is not None:
