@@ -77,9 +77,9 @@ launch:
 
 train:
   steps: 200 # the last step; a resumed run goes on to it
-  epochs: null # passes over the data, in place of steps; it may be a fraction
+  epochs: null # passes over the data, or a fraction, in place of steps; default for a fine-tuning: 1
   batch_per_device: 2 # sequences; the global batch is this x devices x accumulate
-  seq_len: 4096 # tokens per sequence
+  seq_len: 4096 # tokens per sequence; for conversations, by default enough for the longest
   seed: 0 # of the first weights and of the data's order
   learning_rate: 3.0e-4 # AdamW's, after the warm-up
   warmup_steps: 20 # over which the learning rate rises from 0
@@ -92,7 +92,7 @@ train:
   eval_sequences: 64 # at most this many sequences or conversations are scored
 
 data:
-  path: null # a file, folder or glob of documents, conversations or tokens; default: Python's library source
+  path: null # a file, folder or glob of documents, conversations or tokens; default: the checkpoint's, else Python's library source
   synthetic: false # random tokens
   dtype: auto # of the tokens in .bin files that have no header or index
   tokenizer: null # a hub id, a folder or a tokenizer.json; default: the pretrained model's, else bytes
@@ -100,6 +100,9 @@ data:
   validation: null # like path
   held_out: null # the share of data.path kept for validation; default: 0.01 where one is needed
   order: null # of each epoch: shuffled or strided; default: that of the checkpoint, else shuffled
+  split: null # content, or end: hold out the last conversations, and drop a last part of a row; default: the checkpoint's, else content
+  most_left_out: 0.05 # refuse the data if a greater share of its conversations cannot be used
+  date: null # the day that a chat template prints; default: the one on which the run began
   loss: null # the tokens that count: answers or all; default: answers for conversations
   chat_template: null # a Jinja file; default: the tokenizer's
   isolate: null # attention and positions stop at the ends of documents; default: for conversations
@@ -112,7 +115,8 @@ lora:
   base: null # the frozen matrices: bf16, int8 or fp8; default: bf16, or fp8 under precision=fp8
 
 checkpoint:
-  dir: null # save here, and resume from here
+  dir: null # save here, and resume from here; default: a new folder in run_dir
+  save: null # false: keep nothing; default: true, except for random weights on the default text or random tokens
   every: 100 # steps
   keep: 3 # the newest steps that stay
   timeout_seconds: 1200 # end the job when one save takes longer

@@ -1,7 +1,7 @@
 """An arm, settled into the job that its trials run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxrig.bench import scrape
@@ -79,7 +79,7 @@ def warn_of(entrants: Sequence[Entrant]) -> None:
 
 def identity(entrant: Entrant, program: str | None = None) -> str:
     """Equal for arms that run alike. With its program's fingerprint, fewer settings matter."""
-    config, environment = asdict(entrant.job.config), entrant.job.environment
+    config, environment = entrant.job.config.settings(), entrant.job.environment
     del config["parallel"]["fill"]  # the sizes that it led to are there
     for in_environment in ("xla", "nccl", "env"):
         del config[in_environment]

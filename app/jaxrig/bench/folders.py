@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from jaxrig import paths
@@ -88,7 +88,7 @@ def _signature(entrants: Sequence[Entrant]) -> str:
     arms = [
         [
             each.arm.name,
-            asdict(replace(each.job.config, run_dir=None)),
+            replace(each.job.config, run_dir=None).settings(),
             secrets.revealed(each.job.environment.values()),  # a wrong token's failures must go
         ]
         for each in entrants

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import median
 
 from jaxrig.bench import losses, statistics
@@ -147,7 +147,7 @@ def _arm(control: Entry, arm: Entry, comparison: Comparison | None) -> ArmResult
         "command": run_command(entrant),
         "env": entrant.job.environment.values(),
         "flags": entrant.job.environment.flag_values,
-        "config": asdict(entrant.job.config),
+        "config": entrant.job.config.settings(),
     }
 
 

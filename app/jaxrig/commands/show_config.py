@@ -1,7 +1,6 @@
 """`--cfg job`: the composed config, before any `auto` of the layout or the model is settled."""
 
 import os
-from dataclasses import asdict
 from typing import Any
 
 import yaml
@@ -26,7 +25,7 @@ def _composed(invocation: Invocation) -> Config:
 
 
 def main(invocation: Invocation) -> int:
-    shown: Any = asdict(_composed(invocation))
+    shown: Any = _composed(invocation).settings()
     for key in invocation.package.split(".") if invocation.package else []:
         if not isinstance(shown, dict) or key not in shown:
             raise UsageError(

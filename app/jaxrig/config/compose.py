@@ -39,6 +39,8 @@ _FILED = "_filed"  # the group, in Hydra's store, that holds what YAML files gav
 # Hydra composes a config for its own logging and help beside ours, which costs every launch time.
 _UNUSED = [f"~hydra/{group}" for group in ("job_logging", "hydra_logging", "help", "hydra_help")]
 _UNKNOWN_MEMORY_BYTES = 8 * 2**30
+# Left empty, as by a shell variable that is not set, these would train on or keep something else.
+_NEVER_EMPTY = ("data.", "model.pretrained", "checkpoint.dir")
 
 
 def chosen(overrides: Overrides, group: str) -> str:
@@ -54,7 +56,7 @@ def _fitting_model(generation: str, memory_bytes: int | None) -> str:
 
 def _model_option(overrides: Overrides, generation: str, memory_bytes: int | None) -> str:
     choice = chosen(overrides, "model")
-    if value_of(overrides, "model.pretrained") in (None, "", "null"):
+    if value_of(overrides, "model.pretrained") in (None, "null"):
         return _fitting_model(generation, memory_bytes) if choice == "auto" else choice
     if choice not in ("auto", PRETRAINED):
         raise UsageError(
@@ -187,8 +189,24 @@ def _of_preset(name: str, value: Any) -> Overrides:
     return parse([f"{'++' if adds else ''}{key}={value}"])
 
 
+def _refuse_empty(overrides: Overrides) -> None:
+    for override in overrides:
+        is_empty = override.value is not None and not override.text.strip()
+        if is_empty and override.is_text and override.key.startswith(_NEVER_EMPTY):
+            raise UsageError(
+                f"{override.key} is empty",
+                remedy="give it a value (is a shell variable not set?), or leave it out",
+            )
+
+
+def _given(overrides: Overrides) -> tuple[str, ...]:
+    """A file's null sets nothing: a run's config.yaml has one for each key that was not set."""
+    return tuple(o.key for o in overrides if not (o.filed and o.value == "null"))
+
+
 def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
-    if value_of(overrides, "model.pretrained") not in (None, "", "null"):
+    _refuse_empty(overrides)
+    if value_of(overrides, "model.pretrained") not in (None, "null"):
         # It replaces the model of a repeated run, as model= would.
         overrides = tuple(o for o in overrides if not (o.key == "model" and _is_written_out(o)))
     config = _compose(overrides, generation, memory_bytes)
@@ -199,12 +217,13 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
         for name, value in option.overrides.items()
         for override in _of_preset(name, value)
     ]
-    if config.lora.rank:
+    given = _given(merged(preset, overrides))
+    if config.lora.rank and "train.learning_rate" not in given:
         preset += parse([f"train.learning_rate={lora.LEARNING_RATE}"])
-    given = {override.key for override in overrides if not override.filed}
-    if config.train.epochs and given >= {"train.steps", "train.epochs"}:
+    as_typed = {override.key for override in overrides if not override.filed}
+    if config.train.epochs and as_typed >= {"train.steps", "train.epochs"}:
         raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")
-    if "train.steps" in given and config.train.epochs:  # the epochs came from a file
+    if "train.steps" in as_typed and config.train.epochs:  # the epochs came from a file
         overrides = merged(overrides, parse(["train.epochs=null"]))
         config = _compose(overrides, generation, memory_bytes)
     if preset:
@@ -214,7 +233,7 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
             f"model={PRETRAINED} does not say which model",
             remedy="give model.pretrained a Hugging Face id or a folder",
         )
-    return config
+    return replace(config, given=given)
 
 
 def _filed_tree(overrides: Overrides) -> dict[str, Any]:

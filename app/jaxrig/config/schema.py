@@ -1,7 +1,8 @@
 """The types and limits of every config key. Defaults and meanings are in conf/config.yaml."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from datetime import date
 from typing import Any
 
 from jaxrig.config.axes import AXES
@@ -188,6 +189,9 @@ class DataConfig:
     chat_template: str | None = None
     isolate: bool | None = None
     conversations: bool = False
+    split: str | None = None
+    date: str | None = None
+    most_left_out: float = 0.05
 
     @property
     def isolates(self) -> bool:
@@ -200,6 +204,16 @@ class DataConfig:
     def __post_init__(self) -> None:
         one_of("data.loss", self.loss or "all", "answers", "all")
         one_of("data.order", self.ordering, "shuffled", "strided")
+        one_of("data.split", self.split or "content", "content", "end")
+        at_least(0, "data", self, "most_left_out")
+        at_most(1, "data", self, "most_left_out")
+        try:
+            if self.date is not None:
+                date.fromisoformat(self.date)
+        except ValueError:
+            raise UsageError(
+                f"data.date is {self.date!r}", remedy="write it as 2026-01-31"
+            ) from None
         one_of("data.dtype", self.dtype, "auto", "uint8", "uint16", "uint32", "int32", "int64")
         if self.path is not None and self.synthetic:
             raise UsageError("data.path and data.synthetic are both set", remedy="keep one")
@@ -215,8 +229,13 @@ class CheckpointConfig:
     every: int
     keep: int
     timeout_seconds: int = 1200
+    save: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.save is False and self.dir is not None:
+            raise UsageError(
+                "checkpoint.dir is set, and checkpoint.save is false", remedy="keep one"
+            )
         at_least(1, "checkpoint", self, "every", "keep", "timeout_seconds")
         at_most(_LONGEST_SAVE_SECONDS, "checkpoint", self, "timeout_seconds")
         refuse_url(self.dir or "", "checkpoint.dir")
@@ -327,6 +346,12 @@ class Config:
     export: ExportConfig = ExportConfig()
     rewrite: RewriteConfig = RewriteConfig()
     lora: LoraConfig = field(default_factory=LoraConfig)
+    # The keys that the user set, in any way. jaxrig may choose the others to suit the data.
+    given: tuple[str, ...] = field(default=(), compare=False)
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, in the form of conf/config.yaml."""
+        return {key: value for key, value in asdict(self).items() if key != "given"}
 
     @property
     def builtin(self) -> bool:

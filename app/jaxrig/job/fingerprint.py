@@ -1,7 +1,6 @@
 """What the hosts of a job must have in common."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from jaxrig.config import secrets
@@ -35,7 +34,9 @@ def _flat(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def fingerprint(job: Job, task: str) -> dict[str, str]:
-    config = {key: value for key, value in asdict(job.config).items() if key not in ("xla", "nccl")}
+    config = {
+        key: value for key, value in job.config.settings().items() if key not in ("xla", "nccl")
+    }
     facts = {
         "the GPU model": job.shape.gpu_name,
         "the command": " ".join(secrets.masked_words(job.script)) or task,

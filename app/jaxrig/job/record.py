@@ -76,7 +76,7 @@ def write_setup(site: Site, job: Job, run_dir: Path) -> None:
     """Also removes the results of an earlier run in this folder."""
     files.check(run_dir, trains=not job.script)
     script = {"script": secrets.masked_words(job.script)} if job.script else {}
-    values = asdict(job.config)
+    values = job.config.settings()
     if job.choice.automatic:  # or a repeat would take jaxrig's choice for its user's wish
         values["launch"]["mode"] = "auto"
     if job.script:  # its number of devices may change with that choice
