@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from support.tokenizer import write_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "who?"}, {"role": "assistant", "content": "the cat"}
 PLAIN = {"messages": [USER, ANSWER]}
+DAYS = ("2026-01-05", "2026-01-06", "2026-01-05")
 
 
 @pytest.fixture
@@ -32,7 +34,8 @@ def setup(tmp_path, configure):
         if not folder.exists():
             chats.write_model(folder, family)
         train = {"seq_len": seq_len, **data.pop("train", {})}
-        return LlamaSizing().complete(configure(path, train, tokenizer=folder, **data))
+        config = replace(configure(path, train, tokenizer=folder, **data), given=("train.seq_len",))
+        return LlamaSizing().suited(config, devices=1)
 
     return setup
 
@@ -202,9 +205,10 @@ def test_rows_are_nearly_full_on_mixed_lengths():
     assert lengths.sum() / (4096 * (len(packing.pack(lengths, 4096)[1]) - 1)) > 0.99
 
 
-def test_an_epoch_has_each_conversation_once_and_none_that_is_held_out(setup):
+@pytest.mark.parametrize("split", ["content", "end"])
+def test_an_epoch_has_each_conversation_once_and_none_that_is_held_out(setup, split):
     records = [{"prompt": "q" * n, "completion": "a" * (n + 1)} for n in range(1, 41)]
-    config = setup(records, held_out=0.1)
+    config = setup(records, held_out=0.1, split=split)
 
     def questions(rows):
         batch = corpus.stacked([rows.sequence(n) for n in range(rows.windows)])
@@ -217,10 +221,33 @@ def test_an_epoch_has_each_conversation_once_and_none_that_is_held_out(setup):
         return sorted(np.count_nonzero(each == letter) for each in own)
 
     training = corpus.open_corpus(config)
-    assert questions(training) == list(range(1, 37))
-    assert questions(corpus.open_validation(config)) == [37, 38, 39, 40]
+    held_out = questions(corpus.open_validation(config))
+    assert sorted(questions(training) + held_out) == list(range(1, 41))
+    assert (held_out == [37, 38, 39, 40]) == (split == "end")
+    whole = corpus.open_corpus(setup(records, split=split))
     with pytest.raises(UsageError, match="already trained on"):
-        corpus.validation_of(config, training, {training.stream.digest(): training.stream.tokens})
+        corpus.validation_of(config, training, {whole.stream.digest(): whole.in_use})
+
+
+def test_what_is_held_out_does_not_depend_on_its_place_or_on_what_is_appended(setup):
+    records = [{"prompt": f"q{n}", "completion": "a"} for n in range(400)]
+
+    def held_out(records):
+        return [records[n] for n in corpus.open_corpus(setup(records, held_out=0.1)).rest]
+
+    first = held_out(records[:300])
+    assert 15 < len(first) < 45
+    assert held_out(records[:300][::-1]) == first[::-1]
+    later = held_out(records)
+    assert later[: len(first)] == first
+    assert len(later) - len(first) < 25
+    assert held_out(records[:300] * 2) == first * 2
+
+
+def test_a_template_prints_the_date_of_its_run(setup, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ strftime_now('%d %b') }}" + chats.template("qwen3"))
+    dated = [read(setup([PLAIN], chat_template=tmp_path / "t.jinja", date=day)) for day in DAYS]
+    assert dated[0] == dated[2] != dated[1]
 
 
 def test_isolated_documents_start_anew_after_each_end(tmp_path, configure):

@@ -51,8 +51,23 @@ def test_a_folder_is_one_stream_and_each_epoch_reads_all_of_it_in_a_new_order(tm
     (tmp_path / "c.bin").write_bytes(np.arange(102, 250, dtype=np.uint16).tobytes())
     (tmp_path / ".DS_Store").write_bytes(b"\0\0")
     corpus, other = (open_corpus(configure(tmp_path, train={"seed": seed})) for seed in (0, 1))
-    assert sorted(epoch(corpus)) == sorted(epoch(corpus, 1)) == windows(range(250))
+    assert sorted(epoch(corpus)) == sorted(epoch(corpus, 1)) == windows([*range(250), 0, 1, 2])
     assert epoch(corpus) != epoch(corpus, 1) != epoch(other, 1)
+
+
+@pytest.mark.parametrize("tokens", range(401, 406))
+def test_every_token_is_trained_on_or_held_out_and_the_last_are_trained_on(
+    tmp_path, configure, tokens
+):
+    np.save(tmp_path / "ids.npy", np.arange(tokens))
+    config = configure(tmp_path / "ids.npy", held_out=0.1)
+    trained, scored = (
+        {token for row in epoch(rows) for token in row[1:]}
+        for rows in (open_corpus(config), open_validation(config))
+    )
+    assert trained | scored >= set(range(1, tokens))
+    assert len(scored) == 40
+    assert not trained & scored
 
 
 @given(count=st.integers(1, 300), seed=st.integers(0, 2**40), number=st.integers(0, 9))
@@ -113,13 +128,11 @@ def test_too_little_data_stops_only_a_run_that_asked_for_validation(tmp_path, co
         prepare(configure(tmp_path, train={"eval_every": 5}))
 
 
-def test_a_validation_file_is_scored_and_not_trained_on(tmp_path, counting, configure, capsys):
+def test_a_validation_file_is_scored_and_not_trained_on(tmp_path, counting, configure):
     np.save(tmp_path / "more.npy", np.arange(450, 500))
     config = configure(tmp_path, validation=tmp_path / "more.npy", held_out=0.5)
     assert sorted(epoch(open_corpus(config))) == windows(range(401))
     assert sorted(epoch(open_validation(config))) == windows(range(450, 500))
-    prepare(configure(counting, validation=counting))
-    assert "also trained on" in capsys.readouterr().err
 
 
 def test_the_identity_follows_the_content_and_not_the_path(tmp_path, counting, configure):

@@ -2,9 +2,11 @@
 
 NAME.bin       each token as a uint32: twice its id, and one more if it counts in the loss
 NAME.lengths   each conversation's number of tokens, as a uint32
+NAME.hashes    a uint32 of each conversation's messages, which decides whether it is held out
 NAME.json      the Entry. It is written last, so the others are whole where it is found.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,15 +22,15 @@ from jaxrig.data import chat_files, chat_template, chats, documents, tokenizer
 from jaxrig.data.answers import Answers, Marked
 from jaxrig.errors import UsageError, say
 from jaxrig.folders import read_record, stamps
-from jaxrig.paths import cache_dir, write_json
+from jaxrig.paths import write_json
 
 FORMAT = 1
 DTYPE = np.dtype("<u4")
 MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
 _PROGRESS_SECONDS = 5
 _SHOWN_CHARACTERS = 1200
-_NO_ANSWER = "conversations with no answer, which are left out"
-_FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
+NO_ANSWER = "conversations with no answer, which are left out"
+FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
 
 
 class Entry(TypedDict):
@@ -50,11 +52,16 @@ def _example(marked: Marked) -> str:
     return text
 
 
-def _marked(record: object, config: Config, answers: Answers) -> Marked | None:
+def _hash(chat: chats.Chat) -> bytes:
+    """The same in any file, place and form, and under any template."""
+    content = json.dumps(chat.messages, sort_keys=True, default=str)
+    return hashlib.sha256(content.encode()).digest()[: DTYPE.itemsize]
+
+
+def _marked(chat: chats.Chat, config: Config, answers: Answers) -> Marked | None:
     """None, and a remark, for one that is left out."""
-    chat = chats.Chat([], [], {}) if record is None else chats.chat_of(record, config.data.field)
     if sum(len(str(message["content"])) for message in chat.messages) > MOST_CHARACTERS:
-        answers.remarks[_FAR_TOO_LONG] += 1
+        answers.remarks[FAR_TOO_LONG] += 1
         return None
     everything = config.data.loss == "all"
     marked = Marked("", [])
@@ -63,14 +70,15 @@ def _marked(record: object, config: Config, answers: Answers) -> Marked | None:
     if everything and marked.text:
         return marked._replace(spans=[(0, len(marked.text))])
     if not marked.spans:
-        answers.remarks[_NO_ANSWER] += 1
+        answers.remarks[NO_ANSWER] += 1
         return None
     return marked
 
 
 def _write(
-    kinds: dict[Path, str], config: Config, answers: Answers, tokens: IO[bytes], lengths: IO[bytes]
+    kinds: dict[Path, str], config: Config, answers: Answers, files: list[IO[bytes]]
 ) -> Entry:
+    tokens, lengths, hashes = files
     entry = Entry(
         format=FORMAT, tokens=0, conversations=0, counted=0, end_tokens=[], remarks={}, example=""
     )
@@ -78,7 +86,10 @@ def _write(
     for path, kind in kinds.items():
         for place, record in chat_files.read(path, kind, config.data.field):
             try:
-                marked = _marked(record, config, answers)
+                chat = chats.Chat([], [], {})
+                if record is not None:
+                    chat = chats.chat_of(record, config.data.field)
+                marked = _marked(chat, config, answers)
             except UsageError as error:
                 raise UsageError(f"{place()}: {error.cause}", **error.details) from None
             if marked is None:
@@ -86,6 +97,7 @@ def _write(
             ids, counted = answers.encode(marked)
             tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
             lengths.write(np.array([len(ids)], DTYPE).data)
+            hashes.write(_hash(chat))
             entry["tokens"] += len(ids)
             entry["counted"] += int(counted[1:].sum())
             entry["conversations"] += 1
@@ -97,9 +109,11 @@ def _write(
     return entry
 
 
-def _stored(path: Path) -> Entry | None:
+def _stored(path: Path, needs_hashes: bool) -> Entry | None:
     entry = read_record(path.with_suffix(".json"), *Entry.__annotations__)
     sizes = {".bin": entry.get("tokens"), ".lengths": entry.get("conversations")}
+    if needs_hashes:
+        sizes[".hashes"] = entry.get("conversations")
     for suffix, count in sizes.items():
         file = path.with_suffix(suffix)
         if not file.exists() or file.stat().st_size / DTYPE.itemsize != count:
@@ -110,15 +124,15 @@ def _stored(path: Path) -> Entry | None:
 def _store(path: Path, kinds: dict[Path, str], config: Config, texts: dict[str, str]) -> Entry:
     words = tokenizer.Subwords(tokenizer.files_by_name(config))
     documents.check_vocabulary(config, words)
-    answers = Answers(chat_template.Template(texts, words.settings), words)
-    with (
-        documents.appearing_whole(path, kinds) as tokens_path,
-        documents.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths_path,
-        tokens_path.open("wb") as tokens,
-        lengths_path.open("wb") as lengths,
-    ):
-        entry = _write(kinds, config, answers, tokens, lengths)
-        for file in (tokens, lengths):
+    answers = Answers(chat_template.Template(texts, words.settings, config.data.date), words)
+    with contextlib.ExitStack() as stack:
+        partials = [
+            stack.enter_context(documents.appearing_whole(path.with_suffix(suffix), kinds))
+            for suffix in (".bin", ".lengths", ".hashes")
+        ]
+        files: list[IO[bytes]] = [stack.enter_context(each.open("wb")) for each in partials]
+        entry = _write(kinds, config, answers, files)
+        for file in files:
             file.flush()
             os.fsync(file.fileno())
     write_json(path.with_suffix(".json"), entry)
@@ -133,7 +147,9 @@ def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
         )
     texts, data = chat_template.sources(config), config.data
     settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
+    if data.date and chat_template.prints_date(texts):
+        settings.append(data.date)
     key = json.dumps(["conversations", FORMAT, stamps(kinds), texts, settings], sort_keys=True)
-    path = cache_dir() / "tokens" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
+    path = documents.entry_path(hashlib.sha256(key.encode()).hexdigest()[:24])
     store = partial(_store, path, kinds, config, texts)
-    return path, documents.made_once(path, partial(_stored, path), store)
+    return path, documents.made_once(path, partial(_stored, path, data.split != "end"), store)

@@ -80,16 +80,21 @@ def sources(config: Config) -> dict[str, str]:
     return found
 
 
+def prints_date(texts: dict[str, str]) -> bool:
+    return any("strftime_now" in text for text in texts.values())
+
+
 class Template:
-    def __init__(self, texts: dict[str, str], settings: dict[str, Any]) -> None:
+    def __init__(self, texts: dict[str, str], settings: dict[str, Any], date: str | None) -> None:
         """`settings` are the tokenizer's, which name its special tokens."""
+        now = datetime.fromisoformat(date) if date else datetime.now()
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_Generation, "jinja2.ext.loopcontrols"],
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_raise, strftime_now=datetime.now().strftime)
+        sandbox.globals.update(raise_exception=_raise, strftime_now=now.strftime)
         try:
             self._templates = {name: sandbox.from_string(texts[name]) for name in texts}
         except jinja2.TemplateSyntaxError as error:

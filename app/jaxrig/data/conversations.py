@@ -2,8 +2,12 @@
 
 The rows are a fixed function of the conversations' lengths, so all ranks make the same ones, and a
 place in the data is still a count of rows. Each epoch reads them in a new order.
+
+A conversation is held out if the hash of its messages is high. So its place in the file does not
+matter, adding others does not move it to the other side, and its copies are on its own side.
 """
 
+import math
 import textwrap
 from typing import Any
 
@@ -17,6 +21,9 @@ from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
 from jaxrig.errors import UsageError
+
+_HASHES = 2**32
+_TOO_LONG = "conversations longer than a row, which are left out"
 
 
 class Chats(Stream):
@@ -47,14 +54,45 @@ class Chats(Stream):
         values = self.read(int(self.ends[number]) - length, length)
         return values >> 1, values & 1
 
+    def hashes(self) -> np.ndarray:
+        return np.fromfile(self._path.with_suffix(".hashes"), chat_cache.DTYPE).astype(np.int64)
+
+    def unusable(self) -> dict[str, int]:
+        """How many conversations are left out, by the reason."""
+        remarks = self.chats["remarks"]
+        too_long = int(np.count_nonzero(self.lengths > self.config.train.seq_len + 1))
+        return {
+            "too_long": too_long + remarks.get(chat_cache.FAR_TOO_LONG, 0),
+            "no_answer": remarks.get(chat_cache.NO_ANSWER, 0) + int((self.lengths <= 1).sum()),
+        }
+
+    @property
+    def total(self) -> int:
+        """The conversations in the files, usable or not."""
+        return int(self.fits.sum()) + sum(self.unusable().values())
+
     def _remarks(self) -> list[str]:
         remarks = [f"{what}: {count:,}" for what, count in self.chats["remarks"].items()]
         if too_long := np.count_nonzero(self.lengths > self.config.train.seq_len + 1):
-            remarks.append(
-                f"conversations longer than a row, which are left out: {too_long:,}; "
-                f"train.seq_len={int(self.lengths.max()) // 2 * 2} takes them all"
-            )
+            enough = int(self.lengths.max()) // 2 * 2
+            remarks.append(f"{_TOO_LONG}: {too_long:,}; train.seq_len={enough} takes them all")
         return remarks
+
+    def refuse_if_many_are_left_out(self) -> None:
+        unusable, most = self.unusable(), self.config.data.most_left_out
+        left_out = sum(unusable.values())
+        if left_out <= most * self.total:
+            return
+        mend = "give each an assistant's answer"
+        if unusable["too_long"] > unusable["no_answer"]:
+            mend = "raise train.seq_len, or shorten them"
+        raise UsageError(
+            f"{left_out:,} of the {self.total:,} conversations of {self.key}={self.pattern} would "
+            f"be left out, which is over {most:.0%}",
+            found="; ".join(self._remarks()),
+            remedy=f"{mend}; to train without them, set "
+            f"data.most_left_out={math.ceil(100 * left_out / self.total) / 100:g}",
+        )
 
     def refuse_if_empty(self) -> None:
         if not self.fits.any():
@@ -65,10 +103,12 @@ class Chats(Stream):
             )
 
     def report(self) -> str:
-        chats = self.chats
+        chats, used = self.chats, int(self.fits.sum())
+        amount = f"{int(self.lengths[self.fits].sum()):,} tokens of {used:,} conversations"
+        if used < self.total:
+            amount += f" ({self.total - used:,} more are left out)"
         lines = [
-            f"{self.key}: {self.tokens:,} tokens of {chats['conversations']:,} conversations; "
-            f"{chats['counted'] / self.tokens:.0%} of them count in the loss",
+            f"{self.key}: {amount}; {chats['counted'] / self.tokens:.0%} of them count in the loss",
             *self._file_lines(self.found.kinds),
             *(f"  {remark}" for remark in self._remarks()),
         ]
@@ -99,20 +139,34 @@ class Packed:
 
 
 class Conversations(Packed):
-    """Those of data.path that are for training. `share` of them, the last, are held out."""
+    """Those of data.path that are for training. About `share` of them are held out.
+
+    Each has a key, and those with the highest keys are held out. `in_use` is the highest key that
+    is trained on, so a resume can tell which ones its earlier runs have never seen.
+    """
 
     def __init__(self, config: Config, share: float) -> None:
         stream = Chats(config)
         stream.refuse_if_empty()
         usable = np.flatnonzero(stream.fits)
-        self.held_out = max(1, int(share * len(usable))) if share and len(usable) > 1 else 0
-        self.trained, self.rest = np.split(usable, [len(usable) - self.held_out])
+        if config.data.split == "end":
+            self._keys = stream.ends
+            wanted = max(1, int(share * len(usable)))
+        else:
+            self._keys = stream.hashes()
+            wanted = max(1, int((self._keys[usable] >= (1 - share) * _HASHES).sum()))
+        keys = self._keys[usable]
+        is_held = keys >= np.sort(keys)[-wanted]
+        if not share or is_held.all():
+            is_held[:] = False
+        self.trained, self.rest = usable[~is_held], usable[is_held]
+        self.held_out = len(self.rest)
         super().__init__(stream, self.trained, config.train.seed, config.data.ordering)
-        self.in_use = int(stream.ends[self.trained[-1]])  # tokens, from the stream's start
+        self.in_use = int(self._keys[self.trained].max())
 
-    def unseen(self, trained: int) -> np.ndarray:
-        """The held-out conversations after that many tokens."""
-        return self.rest[self.stream.ends[self.rest] > trained]
+    def unseen(self, in_use: int) -> np.ndarray:
+        """The held-out conversations that a run with that `in_use` did not train on."""
+        return self.rest[self._keys[self.rest] > in_use]
 
 
 def for_validation(stream: Chats, numbers: np.ndarray) -> Packed:

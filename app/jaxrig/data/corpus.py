@@ -2,7 +2,8 @@
 
 The files form one stream of tokens, cut into windows. Sequence n of a run is a fixed function of
 n and the seed, so every rank reads only its own rows and any number of ranks sees the same data.
-A held-out share is the last windows of the stream, so it does not depend on how files divide it.
+A held-out share is the last whole windows, so it does not depend on how files divide the stream.
+The tail after those is trained on, in a window that the stream's start fills up.
 """
 
 import math
@@ -59,9 +60,11 @@ class Windows:
 
     def sequence(self, number: int) -> Any:
         epoch, index = divmod(number, self.windows)
-        window = self.first + self._order(index, self.windows, self.seed, epoch)
-        tokens = self.stream.read(window * self.seq_len, self.seq_len + 1)
+        tokens = self._window(self._order(index, self.windows, self.seed, epoch))
         return tokens if self._end is None else packing.isolated_row(tokens, self._end)
+
+    def _window(self, index: int) -> np.ndarray:
+        return self.stream.read((self.first + index) * self.seq_len, self.seq_len + 1)
 
 
 class Files(Windows):
@@ -71,11 +74,18 @@ class Files(Windows):
         stream = Stream(config)
         windows = _count_windows(stream)
         self.held_out = _held_out_windows(config, windows)
-        super().__init__(
-            stream, 0, windows - self.held_out, config.train.seed, config.data.ordering
-        )
+        self.whole = windows - self.held_out
+        self._tail = windows * config.train.seq_len  # where it starts
+        has_tail = self._tail < stream.tokens - 1 and config.data.split != "end"
+        super().__init__(stream, 0, self.whole + has_tail, config.train.seed, config.data.ordering)
         self.vocab, self.shards, self.starts = config.model.vocab, stream.shards, stream.starts
-        self.in_use = self.windows * self.seq_len  # tokens, from the stream's start
+        self.in_use = self.whole * self.seq_len  # tokens, from the stream's start
+
+    def _window(self, index: int) -> np.ndarray:
+        if index < self.whole:
+            return super()._window(index)
+        tail = self.stream.read(self._tail, self.stream.tokens - self._tail)
+        return np.concatenate([tail, self.stream.read(0, self.seq_len + 1 - len(tail))])
 
 
 Training = Files | Conversations
@@ -160,7 +170,7 @@ def open_validation(config: Config) -> Windows | Packed | None:
 def validation_of(
     config: Config, training: Corpus | None, trained: Mapping[str, int]
 ) -> Windows | Packed | None:
-    """`trained` tells, by a stream's digest, how many of its first tokens earlier runs drew on.
+    """`trained` has, by a stream's digest, the highest `in_use` of the earlier runs.
 
     The order is fixed but spread, so that the first few sequences come from all over the data.
     """
@@ -176,12 +186,12 @@ def validation_of(
         if len(unseen := training.unseen(seen)):
             return for_validation(training.stream, unseen)
     else:
-        first = max(training.windows, math.ceil(seen / training.seq_len))
-        if count := max(training.windows + training.held_out - first, 0):
+        first = max(training.whole, math.ceil(seen / training.seq_len))
+        if count := max(training.whole + training.held_out - first, 0):
             return Windows(training.stream, first, count, _VALIDATION_SEED)
     raise UsageError(
-        f"the run in {config.checkpoint.dir} has already trained on the end of data.path, "
-        "which would now be held out for validation",
+        f"the run in {config.checkpoint.dir} has already trained on the part of data.path "
+        "that would now be held out for validation",
         remedy="give other text as data.validation, or set train.eval_every=0",
     )
 
@@ -208,25 +218,42 @@ def _report(config: Config, training: Training) -> None:
         say("  its records are conversations too: to train on their answers, set data.loss=answers")
     if training.held_out:
         total = count + training.held_out
-        say(f"validation: the last {training.held_out:,} of {total:,} {unit}s are held out")
+        say(f"validation: {training.held_out:,} of {total:,} {unit}s are held out")
     elif _held_out_share(config):
         say(f"validation: none, because the data has only one {unit}")
 
 
-def prepare(config: Config) -> None:
+def summary(training: Corpus) -> dict[str, Any] | None:
+    """What summary.json says of the data."""
+    if isinstance(training, Conversations):
+        unit, trained, left_out = "conversations", len(training.trained), training.stream.unusable()
+    elif isinstance(training, Files):
+        unit, trained = "sequences", training.windows
+        left_out = {"no_text": training.stream.entry["empty"] if training.stream.entry else 0}
+    else:
+        return None
+    return {
+        "unit": unit,
+        "trained": trained,
+        "held_out": training.held_out,
+        "left_out": left_out,
+        "left_out_files": len(training.stream.found.left_out),
+        "seq_len": training.seq_len,
+    }
+
+
+def prepare(config: Config) -> Corpus:
     """In the launcher, before any rank starts: tokenize, check, and say what will be read."""
-    trained, training = set(), open_corpus(config)
+    training = open_corpus(config)
     if isinstance(training, Training):
         training.stream.check()
-        trained = {path.resolve() for path in training.stream.found.kinds}
         _report(config, training)
     if config.data.validation is not None and (validation := open_validation(config)):
         validation.stream.check()
         say(validation.stream.report())
-        if both := [path for path in validation.stream.found.kinds if path.resolve() in trained]:
-            warn(f"{both[0]} is also trained on, so the validation loss will be too low")
     elif config.train.eval_every and not has_validation(config):
         warn("train.eval_every has no effect: no data is held out, and data.validation is not set")
+    return training
 
 
 def identity(config: Config, training: Corpus | None = None) -> dict[str, Any]:
