@@ -97,11 +97,11 @@ def test_a_resume_refuses_other_weights_validation_that_was_trained_on_and_a_new
 ):
     write_base(here.folder / "other", scale=1.01)
     here(*JOB, "model.pretrained=other").refused("began with the weights that base had")
-    here(*JOB, "train.eval_every=5").refused("already trained on the end")
+    here(*JOB, "train.eval_every=5").refused("already trained on the part")
     path = here.folder / f"ft/{step}/data/metadata"
     record = json.loads(path.read_text())
-    assert record["inputs"]["format"] == 1
-    for change, cause in (({"base": None}, "random weights"), ({"format": 2}, "format 2")):
+    assert record["inputs"]["format"] == 2
+    for change, cause in (({"base": None}, "random weights"), ({"format": 3}, "format 3")):
         path.write_text(json.dumps(record | {"inputs": record["inputs"] | change}))
         here(*JOB).refused(cause)
 

@@ -56,6 +56,10 @@ class Sizing:
         """The config with what must be read from files, before a layout is chosen."""
         return config
 
+    def suited(self, config: Config, devices: int) -> Config:
+        """The config with the row, the batch and the length that suit the data."""
+        return config
+
     def with_cp(
         self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
     ) -> Config:
@@ -90,8 +94,12 @@ class Sizing:
         """The config keys that a checkpoint belongs to, with their values."""
         return {}
 
-    def prepare(self, config: Config) -> None:
-        """Fetch and check the files that the ranks will read. It runs before any of them starts."""
+    def prepare(self, config: Config) -> dict[str, Any] | None:
+        """Fetch and check the files that the ranks will read. It runs before any of them starts.
+
+        Returns what summary.json is to say of the data.
+        """
+        return None
 
     def with_length(self, config: Config) -> Config:
         """The config with `train.steps` as `train.epochs` has it. It runs after `prepare`."""

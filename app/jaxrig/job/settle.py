@@ -62,7 +62,7 @@ def without_autos(
 ) -> Config:
     """`fraction` is the share of a GPU's memory that the user gives JAX, if they have set one."""
     device = Memory(shape.memory_bytes, fraction, nvlink=shape.nvlink and shape.hosts == 1)
-    config = sizing.complete(config)
+    config = sizing.suited(sizing.complete(config), shape.devices)
     config = sizing.with_cp(
         config, shape.devices, device, partial(_laid_out, shape=shape, sizing=sizing)
     )

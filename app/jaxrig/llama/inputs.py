@@ -2,18 +2,21 @@
 
 A record tells of the whole life of its weights, so a resumed run's builds on the one before:
 
-    format        1
+    format        2
     base          the digest of the pretrained weights that the first run began with, or null
     base_name     model.pretrained, as it was given
     base_folder   where that was
     data          what gives a position in the data its meaning, the tokenizer included
     validation    the digest of data.validation, or null
-    trained       by the digest of each data.path so far, how many of its first tokens were in use
+    trained       by the digest of each data.path so far, how far it was in use (`in_use`)
     end_tokens    the ids that were put at the ends of texts
     context       the longest train.seq_len
+    settings      the data and the schedule, for a resume (llama/resume.py)
+    working_folder  where the paths among those start
 """
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -23,10 +26,10 @@ from jaxrig.config.schema import Config
 from jaxrig.data import corpus
 from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
 from jaxrig.errors import UsageError, say, warn
-from jaxrig.llama import config_json, pretrained
+from jaxrig.llama import config_json, pretrained, resume
 from jaxrig.workload import checkpoint_folder
 
-INPUTS_FORMAT = 1
+INPUTS_FORMAT = 2
 _MANY_PASSES = 4.5
 _BASE_KEYS = ("base", "base_name", "base_folder")
 
@@ -48,6 +51,18 @@ def recorded(step: dict[str, Any]) -> dict[str, Any]:
         held_out = max(1, int(share * windows)) if share else 0
         trained[data["data.path"]] = (windows - held_out) * seq_len
     return {"data": data, "trained": trained, "context": data.get("train.seq_len")}
+
+
+def refuse_wrong_data(config: Config, training: corpus.Corpus) -> None:
+    """A run that has begun on these very tokens goes on, whatever it leaves out."""
+    step = checkpoint_folder.newest_record(config)
+    identity = corpus.identity(config, training)
+    if step:
+        resume.refuse_other_text(config, step, identity["data.path"])
+    then = step.get("data_identity", {})
+    is_known = all(then.get(key) == identity[key] for key in ("data.path", "train.seq_len"))
+    if isinstance(training, corpus.Conversations) and not is_known:
+        training.stream.refuse_if_many_are_left_out()
 
 
 class Inputs:
@@ -112,6 +127,8 @@ class Inputs:
             "trained": trained,
             "end_tokens": ends,
             "context": max(self.config.train.seq_len, self._earlier.get("context") or 0),
+            "settings": resume.settings_of(self.config),
+            "working_folder": os.getcwd(),
         }
 
     def source_files(self) -> dict[str, Path]:
@@ -152,12 +169,29 @@ class Inputs:
             )
         return train.steps
 
+    def _scores_what_it_trains_on(self, record: dict[str, Any]) -> bool:
+        if record["validation"] is None or not isinstance(self.training, corpus.Training):
+            return False
+        assert self.validation is not None
+        scored, trained = (
+            {path.resolve() for path in each.stream.found.kinds}
+            for each in (self.validation, self.training)
+        )
+        return bool(scored & trained) or record["validation"] in record["trained"]
+
     def check(self) -> None:
         """In the launcher: refuse what a rank would, and say what a resume cannot know."""
         record = self.record()
         self.source_files()
         if self.weights is not None:
             self.weights.check_tied()
+        is_new = record["validation"] != self._earlier.get("validation")
+        if is_new and self._scores_what_it_trains_on(record):
+            raise UsageError(
+                f"data.validation={self.config.data.validation} is also trained on, so its loss "
+                "would be too low",
+                remedy="give it other files, or leave it out and hold out a part of data.path",
+            )
         if not self._step:
             return
         if self.weights is not None and "base" not in self._earlier:
@@ -167,9 +201,7 @@ class Inputs:
             )
         if self.validation is None:
             return
-        if record["validation"] in self._trained_before:
-            warn("data.validation was trained on earlier, so the validation loss will be too low")
-        elif self._earlier.get("data", {}).get("data.path") != self.identity["data.path"]:
+        if self._earlier.get("data", {}).get("data.path") != self.identity["data.path"]:
             warn(
                 "earlier steps had other data: if it held the validation text, val_loss is too low"
             )

@@ -14,7 +14,6 @@ from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig
 from jaxrig.config.parameters import count
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
-from jaxrig.data import files
 from jaxrig.errors import UsageError
 from jaxrig.llama import choices, config_json, memory
 from jaxrig.report import units
@@ -63,15 +62,20 @@ def flops_per_token(config: Config) -> int:
     return flops - 2 * frozen + 6 * _trained(config)
 
 
-def _with_kind_of_data(config: Config) -> Config:
-    """Conversations need another program. `plan` may lack the data, and `prepare` refuses it."""
-    if config.data.path is None:
-        return config
-    try:
-        found = files.are_conversations(config.data, "data.path")
-    except (UsageError, OSError):
-        return config
-    return replace(config, data=replace(config.data, conversations=found))
+def _context(model: ModelConfig) -> int | None:
+    if model.pretrained is None:
+        return None
+    source = config_json.folder_of(model.pretrained) / config_json.CONFIG
+    return config_json.context_of(config_json.read_json(source))
+
+
+def _refuse_lora_of_nothing(config: Config) -> None:
+    names_a_model = any(key.partition(".")[0] == "model" for key in config.given)
+    if config.lora.rank and config.data.path is not None and not names_a_model:
+        raise UsageError(
+            "lora.rank is set and no model is, so LoRA would freeze random weights",
+            remedy="set model.pretrained to a Hugging Face id or a folder",
+        )
 
 
 class LlamaSizing(Sizing):
@@ -114,7 +118,6 @@ class LlamaSizing(Sizing):
                 config_json.folder_of(config.model.pretrained)
 
     def complete(self, config: Config) -> Config:
-        config = _with_kind_of_data(config)
         model = config.model
         if model.pretrained is None:
             if model.name == _PRETRAINED:
@@ -126,6 +129,18 @@ class LlamaSizing(Sizing):
         read = config_json.with_keys(model, config_json.read(folder / config_json.CONFIG))
         _check_not_overridden(model, read)
         return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
+
+    def suited(self, config: Config, devices: int) -> Config:
+        if (
+            config.data.path is None
+            and config.checkpoint.dir is None
+            and not config.model.pretrained
+        ):
+            return config
+        from jaxrig.llama import suiting  # NumPy is slow to import
+
+        with _hub_variables(config):
+            return suiting.suited(config, devices, _context(config.model))
 
     def with_cp(
         self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
@@ -159,9 +174,7 @@ class LlamaSizing(Sizing):
 
     def notes(self, config: Config) -> list[str]:
         model, train, notes = config.model, config.train, []
-        if model.pretrained is not None:
-            source = config_json.folder_of(model.pretrained) / config_json.CONFIG
-            context = config_json.context_of(config_json.read_json(source))
+        if context := _context(model):
             if train.seq_len > context:
                 notes.append(
                     f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
@@ -201,17 +214,20 @@ class LlamaSizing(Sizing):
             )
         return identity
 
-    def prepare(self, config: Config) -> None:
+    def prepare(self, config: Config) -> dict[str, Any] | None:
         from jaxrig.data import corpus  # NumPy is slow to import, and a script needs none
-        from jaxrig.llama.inputs import Inputs
+        from jaxrig.llama import inputs
 
+        _refuse_lora_of_nothing(config)
         with _hub_variables(config):
-            corpus.prepare(config)  # first: a slip in data.path should not wait for a download
-            Inputs(config).check()
+            training = corpus.prepare(config)  # a slip in data.path should not wait for a download
+            inputs.refuse_wrong_data(config, training)
+            inputs.Inputs(config).check()
+        return corpus.summary(training)
 
     def with_length(self, config: Config) -> Config:
+        from jaxrig.llama import suiting
         from jaxrig.llama.inputs import Inputs
 
         with _hub_variables(config):
-            steps = Inputs(config).steps()
-        return replace(config, train=replace(config.train, steps=steps))
+            return suiting.with_length(config, Inputs(config).steps())
