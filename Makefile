@@ -22,6 +22,9 @@ given := $(foreach v,$(.VARIABLES),$(if $(findstring command line,$(origin $v)),
 overrides := $(foreach v,$(sort $(filter-out $(capitals),$(given))),'$v=$(subst ','\'',$(value $v))')
 unexport $(filter-out $(capitals),$(given)) ARGS
 
+# A command that jaxrig suggests is spelt for make.
+export JAXRIG_COMMAND := make
+
 base := $(VENV)/.runtime
 cuda := $(VENV)/.cuda$(CUDA)
 dev := $(VENV)/.dev

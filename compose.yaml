@@ -68,6 +68,7 @@ services:
     environment:
       <<: *environment
       JAXRIG_PLATFORM: gpu
+      JAXRIG_COMMAND: ${JAXRIG_COMMAND:-docker compose run --rm jax}
     ulimits:
       memlock: -1 # NCCL pins host memory
     deploy:
@@ -91,4 +92,5 @@ services:
     environment:
       <<: *environment
       JAXRIG_PLATFORM: cpu
+      JAXRIG_COMMAND: ${JAXRIG_COMMAND:-docker compose run --rm cpu}
       NVIDIA_VISIBLE_DEVICES: void

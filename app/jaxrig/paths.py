@@ -1,6 +1,7 @@
 """Folders and files that jaxrig writes."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -112,6 +113,12 @@ def new_run_dir(kind: str) -> Path:
         except FileExistsError:
             number += 1
             folder = stem.with_name(f"{stem.name}-{number}")
+
+
+def unused(path: Path) -> Path:
+    """That name, or the first of NAME-2, NAME-3 ... that nothing has."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def write_bytes(path: Path, content: bytes) -> None:

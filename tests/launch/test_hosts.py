@@ -135,3 +135,14 @@ def test_bench_across_hosts_gives_one_result_timed_on_the_slowest(cli, node):
     assert [arm["step_seconds"] for arm in arms] == pytest.approx([4, 2])
     assert second.finish().ok().out == ""
     assert len(list(cli.folder.glob("outputs/*/bench.json"))) == 1
+
+
+def test_hosts_that_would_save_to_a_disk_each_are_refused(cli):
+    port, jobs = free_port(), []
+    for rank in range(2):
+        (cli.folder / f"host{rank}").mkdir()
+        words = (f"launch.coordinator=127.0.0.1:{port}", "launch.nodes=2", "launch.processes=1")
+        words += (f"launch.node_rank={rank}", f"data.path={cli.folder}/examples/documents.jsonl")
+        jobs.append(cli.start(*words, "run_dir=out", under=("env", f"--chdir=host{rank}")))
+    for job in jobs:
+        job.finish(60).refused("does not share", "checkpoint.dir")

@@ -1,5 +1,6 @@
 """`jaxrig run`: train the workload, or run a script in every rank."""
 
+import os
 import shlex
 import time
 from dataclasses import replace
@@ -10,7 +11,7 @@ from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import single
 from jaxrig.errors import say, tell, warn
-from jaxrig.job import cautions, files, record
+from jaxrig.job import cautions, files, preflight, record
 from jaxrig.job.prepare import Job, prepare
 from jaxrig.job.site import Site, joined
 from jaxrig.launch import failure, terminal
@@ -78,27 +79,52 @@ def _report_stop(job: Job, outcome: Outcome) -> None:
             say(f"while stopping, rank {rank} {said['failed']['what']}\n{details.rstrip()}")
             break
     saved = outcome.reports.get(0, {}).get("result", {}).get("last_step")
-    say(f"stopped; step {saved} is saved" if saved and job.config.checkpoint.dir else "stopped")
+    folder = job.config.checkpoint.dir
+    if saved and folder:
+        say(f"stopped; step {saved} is saved; to go on, add {_word('checkpoint.dir', folder)}")
+    else:
+        say("stopped")
+
+
+def _word(key: str, path: str | Path) -> str:
+    """An override for a shell. Relative, it also holds outside the container."""
+    path = Path(path).expanduser()
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return shlex.quote(f"{key}={path}")
+
+
+def _say_where_it_is_saved(job: Job, run_dir: Path) -> None:
+    if job.script or job.config.checkpoint.dir is None:
+        return
+    saved = _word("checkpoint.dir", job.config.checkpoint.dir)
+    if not job.builtin:
+        say(f"saved; to go on from there, add {saved}")
+        return
+    command = os.environ.get("JAXRIG_COMMAND") or "jaxrig"
+    target = _word("export.dir", paths.unused(run_dir / "hf"))
+    say(f"saved; to get it in Hugging Face's format, run:\n{command} export {saved} {target}")
 
 
 def _run(invocation: Invocation) -> int:
     overrides = single(invocation.overrides)
     with joined(overrides) as site:
         job = prepare(site, overrides, invocation.script)
+        data = None
         if not job.script:
-            from jaxrig.job import preflight
-
-            preflight.check(job.config, job.sizing)
+            data = preflight.check(job.config, job.sizing)
             job = replace(job, config=job.sizing.with_length(job.config))
         run_dir = shared_run_dir(site, "run")
         if site.leads:
             _announce(site, job)
             record.write_setup(site, job, run_dir)
+        # After config.yaml is written, so that a repeat gets a folder of its own.
+        job = preflight.with_checkpoints(site, job, run_dir)
         progress, started = Progress(job, run_dir), time.time()
         outcome, restarts = _with_restarts(site, job, run_dir, progress)
     status = "stopped" if outcome.stopped_by else "failed" if outcome.failure else "finished"
     if site.leads:
-        summary = progress.summary(outcome, status, restarts)
+        summary = progress.summary(outcome, status, restarts) | {"data": data}
         _write_summary(job, summary, run_dir, failed=bool(outcome.failure))
     if status != "finished" and job.config.profile and any(run_dir.glob("profile/rank-*")):
         say(f"for the trace that was taken, run: jaxrig explain {shlex.quote(str(run_dir))}")
@@ -112,6 +138,8 @@ def _run(invocation: Invocation) -> int:
         from jaxrig.commands import explain
 
         explain.after_run(run_dir, started)
+    if site.leads:
+        _say_where_it_is_saved(job, run_dir)
     return 0
 
 

@@ -173,5 +173,6 @@ class Progress:
             "peak_bytes": max((result["peak_bytes"] for result in results), default=None),
             "wall_seconds": outcome.seconds,
             "restarts": restarts,
+            "checkpoint_dir": None if self.job.script else self.job.config.checkpoint.dir,
             "error": outcome.failure.cause if outcome.failure else None,
         }

@@ -13,7 +13,6 @@ Users keep their own things here too, so nothing counts as a step by its name al
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -177,9 +176,7 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def set_aside(step: Path) -> Path:
-    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    names = (step.with_name(f"{step.name}.damaged{suffix}") for suffix in suffixes)
-    return step.rename(next(name for name in names if not name.exists()))
+    return step.rename(paths.unused(step.with_name(f"{step.name}.damaged")))
 
 
 def claim(folder: Path) -> BaseFileLock:
