@@ -25,7 +25,7 @@ from jaxrig.config.parameters import Parameter
 from jaxrig.config.precisions import PRECISIONS
 from jaxrig.config.schema import Config
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError, say, warn
+from jaxrig.errors import UsageError, say
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
@@ -239,50 +239,35 @@ def _export_step(
 def _refuse_step(folder: Path, step: int, fault: str) -> UsageError:
     others = [str(number) for number in checkpoint_folder.steps(folder) if number != step]
     return UsageError(
-        f"export.step={step}: {fault}",
-        steps=", ".join(others) or "no other",
-        remedy="name one of these steps, or leave export.step out for the newest that is whole",
+        fault, steps=", ".join(others) or "no other", remedy="name one as export.step"
     )
 
 
-def _named_step(folder: Path, step: int) -> Path:
-    path = checkpoint_folder.steps(folder).get(step)
-    if path is None:
-        raise _refuse_step(folder, step, f"{folder} has no such step")
-    return path
+def _chosen_step(folder: Path, named: int | None) -> tuple[int, Path]:
+    steps = checkpoint_folder.steps(folder)
+    step = named or max(steps)
+    if step not in steps:
+        raise _refuse_step(folder, step, f"export.step={step}: {folder} has no such step")
+    return step, steps[step]
 
 
-def _export_named(config: Config, model: ModelConfig, step: int, where: Destination) -> int:
+def _export_chosen(config: Config, model: ModelConfig, where: Destination) -> int:
+    """An older step never stands in for a damaged one: nobody would know what was shipped."""
     folder = where.checkpoints
-    path = _named_step(folder, step)
-    try:
-        _export_step(config, model, step, path, where)
-    except _Damaged as damage:
-        checkpoint_folder.refuse_unreadable(folder, path)
-        raise _refuse_step(folder, step, f"checkpoint {path} is damaged ({damage})") from None
-    return step
-
-
-def _export_newest(config: Config, model: ModelConfig, where: Destination) -> int:
-    folder = where.checkpoints
-    failed: set[int] = set()
-    while left := checkpoint_folder.steps(folder).keys() - failed:
-        step = max(left)
-        failed.add(step)
-        path = checkpoint_folder.steps(folder).get(step)
+    while True:
+        step, path = _chosen_step(folder, config.export.step)
         try:
-            if path is not None:
-                _export_step(config, model, step, path, where)
-                return step
+            _export_step(config, model, step, path, where)
+            return step
         except _Damaged as damage:
             checkpoint_folder.refuse_unreadable(folder, path)
             if step in checkpoint_folder.steps(folder):  # or else its job has pruned it
-                warn(f"checkpoint {path} is damaged ({damage})")
-    raise UsageError(f"every checkpoint in {folder} is damaged", remedy="restore it from a backup")
+                fault = f"checkpoint {path} is damaged ({damage})"
+                raise _refuse_step(folder, step, fault) from None
 
 
 def export(config: Config) -> Path:
-    """Of export.step, or else of the newest step that is whole. Returns the folder."""
+    """Of export.step, or else of the newest step. Returns the folder."""
     if config.checkpoint.dir is None or config.export.dir is None:
         raise UsageError(
             "export needs checkpoint.dir and export.dir",
@@ -295,19 +280,14 @@ def export(config: Config) -> Path:
             f"there is no checkpoint in {folder}", remedy="give the checkpoint.dir of a run"
         )
     model, dtype = _model(folder, config), config.export.dtype
-    name, named = config.export.dir, config.export.step
+    name = config.export.dir
     config = _with_its_lora(folder, config)
-    if named is not None:
-        _named_step(folder, named)
+    _chosen_step(folder, config.export.step)  # before the folder is made
     out = paths.writable_dir(name, "export.dir")
     kind = export_folder.ADAPTER if config.export.adapter else export_folder.MODEL
     try:
         with export_folder.claimed(out), checkpoint_folder.keeping_steps(folder):
-            where = Destination(out, folder, kind)
-            if named is None:
-                step = _export_newest(config, model, where)
-            else:
-                step = _export_named(config, model, named, where)
+            step = _export_chosen(config, model, Destination(out, folder, kind))
     except OSError as error:
         size = units.size(model.parameters * PRECISIONS[dtype].bytes)
         raise UsageError(
