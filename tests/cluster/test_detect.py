@@ -112,7 +112,7 @@ def test_the_master_port_is_used_unless_torchrun_holds_it():
 def test_a_job_stays_on_one_host_and_says_so_where_more_were_meant(environ, warning):
     assert detect(LAUNCH, environ).launchers == 1
     said = left_alone(LAUNCH, environ)
-    assert warning in said[0] if warning else said is None
+    assert warning in said.text if warning else said is None
     assert left_alone(config_of("launch.nodes=1").launch, environ) is None
 
 

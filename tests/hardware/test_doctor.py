@@ -119,9 +119,9 @@ def test_cuda_13_is_not_enough_by_itself(monkeypatch, builds, cublas, remedy):
 
     install(builds, cublas)
     with pytest.raises(UsageError, match=remedy):
-        cuda.refuse_faulty_cublas(b200("580.65"))
+        assert cuda.faulty_cublas(b200("580.65")) is None
     install([13], "13.11.0")
-    cuda.refuse_faulty_cublas(b200("580.65"))
+    assert cuda.faulty_cublas(b200("580.65")) is None
 
 
 def test_a_b200_with_an_old_driver_is_not_sent_back_to_cuda_12():

@@ -45,3 +45,8 @@ def test_ranks_share_one_gpu_list_and_are_bound_near_their_gpu(cli, host):
     out = cli(RANKS, "--", cli.write("job.py", code), **host(H100, H100, affinity=1)).ok().out
     allowed = os.sched_getaffinity(0)
     assert sorted(out.splitlines()) == [f"[rank {i}] 2 {allowed & {i} or allowed}" for i in (0, 1)]
+
+
+@pytest.mark.processes
+def test_a_host_that_would_train_a_copy_of_its_own_is_refused(cli):
+    cli(NODE_RANK="1", WORLD_SIZE="16").refused("would train alone", "launch.nodes=1")

@@ -15,6 +15,7 @@ from jaxrig.cluster.launchers import (
 )
 from jaxrig.config.schema import MOST_DEVICES, MOST_DEVICES_PER_HOST, MOST_HOSTS, LaunchConfig
 from jaxrig.errors import UsageError
+from jaxrig.hardware.checks import Finding
 
 # One launcher often starts another (mpirun uses srun, which may run torchrun), and the variables
 # of both are then set. The innermost knows which process this is, so it is asked first.
@@ -77,18 +78,25 @@ def _from_scheduler(environ: Mapping[str, str]) -> Cluster | None:
     return None
 
 
-def left_alone(launch: LaunchConfig, environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """The cause and remedy, where this host would train alone in a job that seems to have more."""
+def left_alone(launch: LaunchConfig, environ: Mapping[str, str]) -> Finding | None:
+    """Where this host would train alone in a job that seems to have more.
+
+    Idle nodes only cost time. Hosts that each train a copy give a wrong result.
+    """
     if launch.nodes or not _asks_scheduler(launch, environ) or _from_scheduler(environ):
         return None
     if (nodes := slurm.allocated_nodes(environ)) > 1:
-        return (
+        return Finding(
+            "warning",
+            "hosts",
             f"Slurm gave this job {nodes} nodes, but without srun only this one is used",
             "start it as `srun jaxrig ...`, or ask for launch.nodes=1",
         )
     if hint := torchrun.left_alone(environ) or kubeflow.left_alone(environ):
-        return (
-            f"{hint}, so it trains alone",
+        return Finding(
+            "problem",
+            "hosts",
+            f"{hint}, so it would train alone",
             "set launch.nodes, launch.node_rank and launch.coordinator, or ask for launch.nodes=1",
         )
     return None

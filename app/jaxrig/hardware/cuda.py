@@ -77,8 +77,3 @@ def faulty_cublas(inventory: Inventory) -> Finding | None:
         "data when it runs beside a second stream"
     )
     return Finding("problem", "cuBLAS", text, remedy)
-
-
-def refuse_faulty_cublas(inventory: Inventory) -> None:
-    if fault := faulty_cublas(inventory):
-        raise UsageError(fault.text, remedy=fault.remedy)

@@ -33,7 +33,7 @@ class Site:
     cluster: Cluster
     members: tuple[Member, ...]
     peers: Peers
-    findings: tuple[Finding, ...] = ()  # what does not stop a job, but the user must hear
+    findings: tuple[Finding, ...] = ()  # a problem among them stops a job, but not `env`
 
     @property
     def gpus_absent(self) -> bool:
@@ -126,7 +126,7 @@ def _findings(
     if fault := cuda.faulty_cublas(inventory):
         yield fault
     if alone := left_alone(config.launch, environ):
-        yield Finding("warning", "hosts", *alone)
+        yield alone
 
 
 def _warn_of(site: Site) -> None:
@@ -177,7 +177,9 @@ def check_runnable(site: Site) -> None:
 def joined(overrides: Overrides) -> Iterator[Site]:
     """This host, ready to start ranks and connected to the other launchers."""
     site = survey(overrides)
-    cuda.refuse_faulty_cublas(site.inventory)
+    for finding in site.findings:
+        if finding.level == "problem":
+            raise UsageError(finding.text, remedy=finding.remedy)
     _warn_of(site)
     peers = rendezvous.meet(site.cluster, site.config.launch)
     reason, code = "it finished", 1
