@@ -78,7 +78,7 @@ def _compile_cache(
         return {}
     if placement.hosts > 1:  # the other hosts would always miss
         return off(f"jaxrig (several hosts need a shared {CACHE_VARIABLE})")
-    return {CACHE_VARIABLE: Setting(str(paths.cache_dir() / "xla"), "launch.compile_cache")}
+    return {CACHE_VARIABLE: Setting(str(paths.private_dir("xla")), "launch.compile_cache")}
 
 
 def _visible_devices(gpus: tuple[Gpu, ...], listed: str) -> dict[str, Setting]:
