@@ -90,7 +90,7 @@ def test_one_program_is_one_arm_only_if_the_flags_that_differ_would_show_in_it(e
     ],
 )
 def test_programs_are_reused_only_where_that_is_safe(entrant, words, script, reuses):
-    known = entrant(*words.split())
+    known = entrant(words)
     assert entrants.enter(known.site, known.arm, script).reuses == reuses
 
 
