@@ -1,4 +1,5 @@
 import itertools
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -118,8 +119,9 @@ def test_cuda_13_is_not_enough_by_itself(monkeypatch, builds, cublas, remedy):
         monkeypatch.setattr(cuda, "metadata", SimpleNamespace(distributions=lambda name: found))
 
     install(builds, cublas)
-    with pytest.raises(UsageError, match=remedy):
-        assert cuda.faulty_cublas(b200("580.65")) is None
+    fault = cuda.faulty_cublas(b200("580.65"))
+    assert fault.level == "problem"
+    assert re.search(remedy, fault.remedy)
     install([13], "13.11.0")
     assert cuda.faulty_cublas(b200("580.65")) is None
 
