@@ -24,7 +24,7 @@ _RUN = ("run_dir", *_JOB, "data", "launch")
 _CONFIG = ("--config-name", "--config-path", "--cfg", "--package")
 COMMANDS = {
     "run": Command(
-        "train the workload, or run a script in every rank",
+        "train the workload, or run a script",
         (*_CONFIG, "--multirun", "--"),
         (*_RUN, "checkpoint", "profile"),
     ),

@@ -1,4 +1,4 @@
-"""`jaxrig run`: train the workload, or run a script in every rank."""
+"""`jaxrig run`: train the workload, or run a script."""
 
 import os
 import shlex
