@@ -1,5 +1,1 @@
 """The reference deployment for JAX on NVIDIA GPUs."""
-
-from jaxrig import released
-
-released.install()

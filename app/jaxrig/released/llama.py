@@ -1,4 +1,0 @@
-"""`jaxrig.llama`."""
-
-MODULES = {"architecture": "jaxrig.llama.config_json", "tensors": "jaxrig.config.parameters"}
-NAMES = {"sharding": {"spec_of": "jaxrig.released.layers:spec_of"}}
