@@ -7,7 +7,7 @@ import pytest
 from jaxrig.cli import interpret
 from jaxrig.commands.help import COMMANDS, of_command
 from jaxrig.config import groups
-from jaxrig.config.keys import keys
+from jaxrig.config.groups import keys
 from support import H100, ROOT
 from support.in_process import InProcess
 

@@ -6,7 +6,7 @@ from jaxrig import paths
 from jaxrig.bench import folders, results
 from jaxrig.config import overrides as words
 from jaxrig.config.overrides import Overrides
-from jaxrig.config.precisions import PRECISIONS
+from jaxrig.config.schema import PRECISIONS
 from jaxrig.errors import say, warn
 from jaxrig.hardware.generations import abilities
 from jaxrig.job import files, record

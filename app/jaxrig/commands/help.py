@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jaxrig.config import groups
-from jaxrig.config.keys import keys, summary
+from jaxrig.config.groups import keys, summary
 
 _WIDTH, _NAME_WIDTH = 100, 36
 _SCRIPT = "[-- script.py args | -- -m module args]"

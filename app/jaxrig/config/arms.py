@@ -19,7 +19,21 @@ from jaxrig.config import overrides as words
 from jaxrig.config.baked import without_baked
 from jaxrig.config.compose import chosen
 from jaxrig.config.overrides import ENV_PREFIX, FLAG_PREFIX, Override, Overrides
-from jaxrig.config.rules import holds
+from jaxrig.errors import UsageError, closest
+
+
+def holds(when: Mapping[str, Any], known: Mapping[str, Any], origin: str) -> bool:
+    for fact in when.keys() - known.keys():
+        raise UsageError(
+            f"a rule of {origin} asks about {fact!r}",
+            closest=closest(fact, known),
+            remedy=f"use one of {', '.join(known)}",
+        )
+    return all(
+        known[fact] in (wanted if isinstance(wanted, list) else [wanted])
+        for fact, wanted in when.items()
+    )
+
 
 CONTROL = Override("xla", "none")
 OWN_FLAGS = "XLA_FLAGS"  # the name of the arm that has the user's own

@@ -18,8 +18,8 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxrig.config import experiment, groups, lora, preset_source, secrets, typed
-from jaxrig.config.keys import keys
+from jaxrig.config import experiment, groups, model, preset_source, secrets, typed
+from jaxrig.config.groups import keys
 from jaxrig.config.overrides import (
     ENV_PREFIX,
     FLAG_PREFIX,
@@ -219,7 +219,7 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
     ]
     given = _given(merged(preset, overrides))
     if config.lora.rank and "train.learning_rate" not in given:
-        preset += parse([f"train.learning_rate={lora.LEARNING_RATE}"])
+        preset += parse([f"train.learning_rate={model.LEARNING_RATE}"])
     as_typed = {override.key for override in overrides if not override.filed}
     if config.train.epochs and as_typed >= {"train.steps", "train.epochs"}:
         raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")

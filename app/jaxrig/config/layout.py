@@ -14,8 +14,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jaxrig.config.axes import AXES
-from jaxrig.config.schema import Config, ParallelConfig
+from jaxrig.config.schema import AXES, Config, ParallelConfig
 from jaxrig.errors import UsageError
 
 MICROBATCHES_PER_STAGE = 4  # leaves a bubble of under a fifth of the step

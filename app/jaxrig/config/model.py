@@ -1,11 +1,171 @@
-"""The `model` section of the config: an architecture, how it is executed, and its sizes."""
+"""The built-in model's config: its architecture, its parameters, how it is executed, and LoRA.
 
+The table of the built-in model's parameters. Sizes, sharding, loading and export all read it.
+
+A Hugging Face Llama differs in three ways only: the names, our layers being stacked along a first
+axis, and a linear's matrix being [inputs, outputs] here and [outputs, inputs] there.
+"""
+
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
-from jaxrig.config.architecture import Architecture
-from jaxrig.config.bounds import at_least, one_of
-from jaxrig.config.parameters import count, parameters
+from jaxrig.config.bounds import at_least, at_most, one_of
 from jaxrig.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Llama 3.1's stretch of the slow rotations. The names are those of its config.json."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    def __post_init__(self) -> None:
+        at_least(1, "model.rope_scaling", self, "factor", "original_max_position_embeddings")
+        if not 0 < self.low_freq_factor < self.high_freq_factor:
+            raise UsageError(
+                "model.rope_scaling has its frequency factors in the wrong order",
+                remedy="give 0 < low_freq_factor < high_freq_factor",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    mlp_width: int
+    rope_theta: float
+    head_dim: int | None = None
+    tied: bool = False
+    norm_epsilon: float = 1e-5
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        sizes = ("vocab", "width", "layers", "heads", "kv_heads", "mlp_width", "head_dim", "window")
+        at_least(1, "model", self, *sizes, "rope_theta")
+        at_least(0, "model", self, "norm_epsilon")
+        if self.head_dim is not None and self.head_dim % 2:
+            raise UsageError(
+                f"model.head_dim={self.head_dim} is odd", remedy="RoPE turns pairs: make it even"
+            )
+        heads_divide_width = self.head_dim is not None or self.width % (2 * self.heads) == 0
+        if not heads_divide_width or self.heads % self.kv_heads:
+            raise UsageError(
+                f"model.width={self.width}, model.heads={self.heads} and "
+                f"model.kv_heads={self.kv_heads} do not fit together",
+                remedy="make width a multiple of 2 x heads, and heads a multiple of kv_heads",
+            )
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_width
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_width
+
+    def keys_per_query(self, seq_len: int) -> float:
+        """On average. Causal attention is half a square, and a window cuts a corner off that."""
+        window = min(self.window or seq_len, seq_len)
+        return window - window**2 / (2 * seq_len)
+
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# The mesh axes that split a matrix's rows and its columns. What is gathered is the rows where that
+# can be, because gathering the columns costs a transpose.
+_BY_COLUMN, _BY_ROW = ("fsdp", "tp"), (("tp", "fsdp"), None)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    path: tuple[str, ...]  # in our tree
+    name: str  # theirs; for a parameter of the layers, what follows `model.layers.N.`
+    shape: tuple[int, ...]  # ours, without the layer axis
+    axes: tuple[Any, ...] = ()  # the mesh axes that split each of those; () for a replicated one
+    trained: bool = True
+
+    @property
+    def stacked(self) -> bool:
+        return self.path[0] == "layers"
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2
+
+    @property
+    def transposed(self) -> bool:
+        return self.is_matrix and self.name != EMBEDDING
+
+    @property
+    def size(self) -> int:
+        """In one layer."""
+        return math.prod(self.shape)
+
+    @property
+    def their_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def names(self, model: Architecture) -> list[str]:
+        """Of their tensors: one for each layer, or just one."""
+        if not self.stacked:
+            return [self.name]
+        return [f"model.layers.{layer}.{self.name}" for layer in range(model.layers)]
+
+
+def count(model: Architecture, some: Iterable[Parameter]) -> int:
+    return sum(each.size * (model.layers if each.stacked else 1) for each in some)
+
+
+def parameters(model: Architecture, shards: int = 1) -> list[Parameter]:
+    """`shards` is the number of devices that share the embedding: fsdp x tp."""
+    linears = {
+        "query": ("self_attn.q_proj", (model.width, model.query_width), _BY_COLUMN),
+        "key": ("self_attn.k_proj", (model.width, model.kv_width), _BY_COLUMN),
+        "value": ("self_attn.v_proj", (model.width, model.kv_width), _BY_COLUMN),
+        "out": ("self_attn.o_proj", (model.query_width, model.width), _BY_ROW),
+        "gate": ("mlp.gate_proj", (model.width, model.mlp_width), _BY_COLUMN),
+        "up": ("mlp.up_proj", (model.width, model.mlp_width), _BY_COLUMN),
+        "down": ("mlp.down_proj", (model.mlp_width, model.width), _BY_ROW),
+    }
+    norms = {
+        "attention_norm": ("input_layernorm", model.width),
+        "mlp_norm": ("post_attention_layernorm", model.width),
+    }
+    if model.qk_norm:
+        norms["query_norm"] = ("self_attn.q_norm", model.head_width)
+        norms["key_norm"] = ("self_attn.k_norm", model.head_width)
+
+    # Split by its width, a vocabulary such as 32,001 needs no padding in the state or the files.
+    embedding_axes = _BY_ROW[::-1] if model.vocab % shards else _BY_ROW
+    table = [
+        Parameter(("embed", "embedding"), EMBEDDING, (model.vocab, model.width), embedding_axes),
+        Parameter(("head", "norm", "scale"), "model.norm.weight", (model.width,)),
+    ]
+    if not model.tied:
+        shape = (model.width, model.vocab)
+        table.append(Parameter(("head", "logits", "kernel"), HEAD, shape, _BY_ROW))
+    for ours, (theirs, shape, axes) in linears.items():
+        table.append(Parameter(("layers", ours, "kernel"), f"{theirs}.weight", shape, axes))
+        if model.qkv_bias and ours in ("query", "key", "value"):
+            table.append(Parameter(("layers", ours, "bias"), f"{theirs}.bias", shape[1:], axes[1:]))
+    for ours, (theirs, width) in norms.items():
+        table.append(Parameter(("layers", ours, "scale"), f"{theirs}.weight", (width,)))
+    return table
+
 
 # What a layer can keep for the backward pass, beside its input: the outputs of the query, key and
 # value matmuls, of attention, of the matmul after it, and of the MLP's first two matmuls.
@@ -88,3 +248,67 @@ class ModelConfig(Execution, Architecture):
         matrices = self.layers * self.layer_matrix_parameters + self.width * self.vocab
         scores_and_mixing = 2 * self.layers * self.query_width * self.keys_per_query(seq_len)
         return 6 * matrices + round(6 * scores_and_mixing)
+
+
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_ALL = "all-linear"  # PEFT's word for those
+LEARNING_RATE = 2e-4  # ten times a full fine-tuning's, since B starts at zero
+BASE_BYTES = {"bf16": 2, "int8": 1, "fp8": 1}
+_MOST_RANK = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int | None = None
+    alpha: float | None = None
+    targets: tuple[str, ...] | None = None
+    base: str | None = None
+
+    def __post_init__(self) -> None:
+        at_least(1, "lora", self, "rank")
+        at_most(_MOST_RANK, "lora", self, "rank")
+        one_of("lora.base", self.base or "bf16", *BASE_BYTES)
+        for name in self.targets or ():
+            one_of("an entry of lora.targets", name, *TARGETS, _ALL)
+        if self.targets == ():
+            raise UsageError("lora.targets is empty", remedy="name some, as in [q_proj,v_proj]")
+        if self.alpha is not None and not self.alpha > 0:
+            raise UsageError(f"lora.alpha is {self.alpha}", remedy="give a number above 0")
+        given = [key for key in ("alpha", "targets", "base") if getattr(self, key) is not None]
+        if given and self.rank is None:
+            raise UsageError(
+                f"lora.{given[0]} is set, but LoRA is off", remedy="turn it on: lora.rank=16"
+            )
+
+    @property
+    def scale(self) -> float:
+        """Of the adapter's product: alpha over the rank."""
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
+
+    @property
+    def adapted(self) -> tuple[str, ...]:
+        if self.targets is None or _ALL in self.targets:
+            return TARGETS
+        return tuple(name for name in TARGETS if name in self.targets)
+
+    def stored_as(self, matmuls: str) -> str:
+        """How the layers' frozen matrices are kept, under that precision of their matmuls."""
+        return self.base or ("fp8" if matmuls == "fp8" else "bf16")
+
+
+def adapters(model: Architecture, lora: LoraConfig) -> list[Parameter]:
+    """A and B of each target. They are small, so only tp splits them, as it does their matrix."""
+    table = []
+    for matrix in parameters(model):
+        module = matrix.name.removesuffix(".weight")
+        if lora.rank and matrix.is_matrix and module.rpartition(".")[2] in lora.adapted:
+            (inputs, outputs), columns = matrix.shape, matrix.axes[1]
+            rows = None if columns else "tp"
+            for key, name, shape, axes in (
+                ("lora_a", "lora_A", (inputs, lora.rank), (rows, None)),
+                ("lora_b", "lora_B", (lora.rank, outputs), (None, columns)),
+            ):
+                table.append(
+                    Parameter((*matrix.path[:-1], key), f"{module}.{name}.weight", shape, axes)
+                )
+    return table

@@ -5,13 +5,40 @@ from dataclasses import asdict, dataclass, field
 from datetime import date
 from typing import Any
 
-from jaxrig.config.axes import AXES
 from jaxrig.config.bounds import at_least, at_most, one_of
-from jaxrig.config.lora import LoraConfig
-from jaxrig.config.model import ModelConfig
-from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
+from jaxrig.config.model import LoraConfig, ModelConfig
 from jaxrig.errors import UsageError
 from jaxrig.paths import refuse_url
+
+
+@dataclass(frozen=True)
+class Precision:
+    bytes: int
+    dtype: str  # NumPy's and JAX's name
+    holds_activations: bool  # whether a model can compute in it; if not, only its matmuls can
+
+
+PRECISIONS = {
+    "fp32": Precision(4, "float32", holds_activations=True),
+    "bf16": Precision(2, "bfloat16", holds_activations=True),
+    "fp8": Precision(1, "float8_e4m3fn", holds_activations=False),
+}
+COMPUTE_PRECISIONS = tuple(name for name, known in PRECISIONS.items() if known.holds_activations)
+
+
+# Name -> what its devices split among them. The order is the mesh's: slowest link first, so that
+# tp, which communicates most, stays inside a host.
+MESH = {
+    "dp": "the batch",
+    "pp": "the layers",
+    "fsdp": "the batch, the weights and the optimizer's state",
+    "tp": "the heads and the MLP's columns",
+}
+MESH_AXES = tuple(MESH)
+# The same axes in the order in which people name a layout.
+AXES = (*(axis for axis in MESH if axis != "pp"), "pp")
+BATCH_AXES = ("dp", "fsdp")
+
 
 TRANSFORMER = "jaxrig.workload.transformer.Transformer"
 # Far above real use. Past them, a typing slip would take the host's memory before any error.

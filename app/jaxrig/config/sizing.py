@@ -12,8 +12,7 @@ from typing import Any
 
 from jaxrig.config import layout
 from jaxrig.config.layout import Misfit
-from jaxrig.config.precisions import PRECISIONS
-from jaxrig.config.schema import Config
+from jaxrig.config.schema import PRECISIONS, Config
 
 MIB = 2**20
 MEMORY_FRACTION = 0.75  # what JAX takes of a GPU unless told otherwise

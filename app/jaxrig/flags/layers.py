@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrig.config import secrets
+from jaxrig.config.arms import holds
 from jaxrig.config.layout import axis_sizes
-from jaxrig.config.rules import holds
 from jaxrig.config.schema import Config, Option
 from jaxrig.config.sizing import Sizing
 from jaxrig.flags.check import Source

@@ -9,8 +9,7 @@ import yaml
 
 from jaxrig import paths
 from jaxrig.config import layout, secrets
-from jaxrig.config.lora import adapters
-from jaxrig.config.parameters import count
+from jaxrig.config.model import adapters, count
 from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.config import typed
-from jaxrig.config.architecture import RopeScaling
-from jaxrig.config.model import ModelConfig
-from jaxrig.config.precisions import PRECISIONS
+from jaxrig.config.model import ModelConfig, RopeScaling
+from jaxrig.config.schema import PRECISIONS
 from jaxrig.data import hub
 from jaxrig.errors import UsageError
 

@@ -18,12 +18,8 @@ import numpy as np
 import tensorstore
 
 from jaxrig import paths
-from jaxrig.config import parameters
-from jaxrig.config.lora import LoraConfig, adapters
-from jaxrig.config.model import ModelConfig
-from jaxrig.config.parameters import Parameter
-from jaxrig.config.precisions import PRECISIONS
-from jaxrig.config.schema import Config
+from jaxrig.config.model import LoraConfig, ModelConfig, Parameter, adapters, parameters
+from jaxrig.config.schema import PRECISIONS, Config
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError, say
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
@@ -167,7 +163,7 @@ def _write_model(
 ) -> None:
     lora, dtype = config.lora, config.export.dtype
     if lora.rank is None:
-        _write_weights(_saved(step, model, parameters.parameters(model)), model, dtype, out)
+        _write_weights(_saved(step, model, parameters(model)), model, dtype, out)
         return
     adapter = dict(_saved(step, model, adapters(model, lora)))
     if config.export.adapter:

@@ -17,9 +17,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrig.config.axes import BATCH_AXES
-from jaxrig.config.precisions import COMPUTE_PRECISIONS, PRECISIONS
-from jaxrig.config.schema import Config
+from jaxrig.config.schema import BATCH_AXES, COMPUTE_PRECISIONS, PRECISIONS, Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import context, fp8, kernels, loss, memory
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrig.config.architecture import RopeScaling
-from jaxrig.config.model import ModelConfig
+from jaxrig.config.model import ModelConfig, RopeScaling
 from jaxrig.llama import fp8
 from jaxrig.llama.kernels import Kernel, Kernels
 from jaxrig.llama.swiglu import swiglu, swiglu_fp8

@@ -3,11 +3,9 @@
 It is good to about a tenth. `plan` reads the real peak from the compiler.
 """
 
-from jaxrig.config import layout, lora
-from jaxrig.config.model import KEEPABLE, ModelConfig
-from jaxrig.config.parameters import count
-from jaxrig.config.precisions import PRECISIONS
-from jaxrig.config.schema import Config
+from jaxrig.config import layout
+from jaxrig.config.model import BASE_BYTES, KEEPABLE, ModelConfig, adapters, count
+from jaxrig.config.schema import PRECISIONS, Config
 
 FP32_BYTES = 4
 STATE_COPIES = 4  # of each parameter in fp32: the weight, its gradient and Adam's two moments
@@ -80,16 +78,16 @@ def _gathered_layers(config: Config) -> int:
 
 def _lora_bytes(config: Config) -> float:
     model, sizes = config.model, layout.axis_sizes(config.parallel)
-    stored = lora.BASE_BYTES[config.lora.stored_as(config.precision.matmuls)]
+    stored = BASE_BYTES[config.lora.stored_as(config.precision.matmuls)]
     matrices = model.layers * model.layer_matrix_parameters
-    base = stored * matrices + lora.BASE_BYTES["bf16"] * (model.parameters - matrices)
+    base = stored * matrices + BASE_BYTES["bf16"] * (model.parameters - matrices)
     if config.precision.matmuls == "fp8" and stored > 1:
         base += matrices  # its copy in FP8
     unsharded = base / (sizes["tp"] * sizes["pp"])
     total = unsharded / sizes["fsdp"] + (unsharded if model.gather_once else 0)
     layers = 1 if sizes["fsdp"] == 1 else _gathered_layers(config)
     total += config.precision.compute_bytes * layers * model.layer_parameters / sizes["tp"]
-    trained = count(model, lora.adapters(model, config.lora)) / sizes["pp"]
+    trained = count(model, adapters(model, config.lora)) / sizes["pp"]
     return total + STATE_COPIES * FP32_BYTES * trained
 
 

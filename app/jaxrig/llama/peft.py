@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig.config.lora import LoraConfig
-from jaxrig.config.model import ModelConfig
-from jaxrig.config.parameters import parameters
+from jaxrig.config.model import LoraConfig, ModelConfig, parameters
 from jaxrig.errors import UsageError
 from jaxrig.llama.pretrained import Weights
 

@@ -11,9 +11,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors ask
 import numpy as np
 
 from jaxrig import paths
-from jaxrig.config import parameters
-from jaxrig.config.model import ModelConfig
-from jaxrig.config.parameters import Parameter
+from jaxrig.config.model import EMBEDDING, HEAD, ModelConfig, Parameter, parameters
 from jaxrig.data import hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
@@ -104,10 +102,10 @@ class Weights:
         self.folder = config_json.folder_of(model.pretrained)
         self._stamps = stamps(sorted({*self.files.values()}))
         self._stored_as = {}
-        if model.tied and parameters.EMBEDDING not in self.files and parameters.HEAD in self.files:
-            self._stored_as[parameters.EMBEDDING] = parameters.HEAD
-            self.files[parameters.EMBEDDING] = self.files.pop(parameters.HEAD)
-            self.kinds[parameters.EMBEDDING] = self.kinds.pop(parameters.HEAD)
+        if model.tied and EMBEDDING not in self.files and HEAD in self.files:
+            self._stored_as[EMBEDDING] = HEAD
+            self.files[EMBEDDING] = self.files.pop(HEAD)
+            self.kinds[EMBEDDING] = self.kinds.pop(HEAD)
         self._check()
 
     def digest(self) -> str:
@@ -129,7 +127,7 @@ class Weights:
 
     def _check(self) -> None:
         unused = {name for name in self.kinds if not name.endswith(_DERIVED)}
-        for parameter in parameters.parameters(self.model):
+        for parameter in parameters(self.model):
             for name in parameter.names(self.model):
                 if name not in self.kinds:
                     raise self._mismatch(f"{name} is missing")
@@ -139,19 +137,17 @@ class Weights:
                 if dtype not in _FLOATS:
                     raise self._mismatch(f"{name} is quantized, as {dtype}")
                 unused.remove(name)
-        if unused - {parameters.HEAD}:
-            raise self._mismatch(f"{min(unused - {parameters.HEAD})} has no place in the model")
+        if unused - {HEAD}:
+            raise self._mismatch(f"{min(unused - {HEAD})} has no place in the model")
 
     def check_tied(self) -> None:
         """Some files store a tied head a second time. It must then really be the embedding."""
-        if not self.model.tied or parameters.HEAD not in self.files:
+        if not self.model.tied or HEAD not in self.files:
             return
         for start in range(0, self.model.vocab, _COMPARED_ROWS):
             rows = (slice(start, min(start + _COMPARED_ROWS, self.model.vocab)),)
-            if not np.array_equal(
-                self.read(parameters.HEAD, rows), self.read(parameters.EMBEDDING, rows)
-            ):
-                raise self._mismatch(f"the embeddings are tied, but {parameters.HEAD} differs")
+            if not np.array_equal(self.read(HEAD, rows), self.read(EMBEDDING, rows)):
+                raise self._mismatch(f"the embeddings are tied, but {HEAD} differs")
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         with _opened(self.files[name]) as file:
@@ -160,7 +156,7 @@ class Weights:
     def tree(self) -> dict[str, Any]:
         """Our parameters, each as a `Lazy`."""
         root: dict[str, Any] = {}
-        for parameter in parameters.parameters(self.model):
+        for parameter in parameters(self.model):
             node = root
             for key in parameter.path[:-1]:
                 node = node.setdefault(key, {})

@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxrig.config.axes import BATCH_AXES
-from jaxrig.config.lora import adapters
-from jaxrig.config.parameters import Parameter, parameters
-from jaxrig.config.schema import Config
+from jaxrig.config.model import Parameter, adapters, parameters
+from jaxrig.config.schema import BATCH_AXES, Config
 from jaxrig.llama import fp8
 
 BATCH = P(BATCH_AXES)

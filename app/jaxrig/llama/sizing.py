@@ -9,9 +9,7 @@ from typing import Any
 
 from jaxrig.config import groups, secrets
 from jaxrig.config.layout import Misfit
-from jaxrig.config.lora import adapters
-from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig
-from jaxrig.config.parameters import count
+from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
 from jaxrig.errors import UsageError

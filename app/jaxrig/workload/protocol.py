@@ -13,9 +13,8 @@ from hydra.utils import get_object
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig import versions
-from jaxrig.config.axes import MESH_AXES
 from jaxrig.config.layout import axis_sizes
-from jaxrig.config.schema import Config
+from jaxrig.config.schema import MESH_AXES, Config
 from jaxrig.config.sizing import Sizing
 from jaxrig.errors import UsageError
 from jaxrig.rank import channel
