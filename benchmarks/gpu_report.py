@@ -23,7 +23,7 @@ from typing import Any
 from jaxrig import paths
 from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog, cuda
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.versions import versions
 
 REPORT_FORMAT = 1

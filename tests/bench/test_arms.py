@@ -5,7 +5,7 @@ import pytest
 
 from jaxrig.config import arms
 from jaxrig.config.overrides import Filed, parse
-from jaxrig.flags.layers import rule_facts
+from jaxrig.flags.environment import rule_facts
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import describe
 from support import config_of

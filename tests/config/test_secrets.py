@@ -8,7 +8,7 @@ from jaxrig.bench.entrants import enter
 from jaxrig.bench.folders import open_folder
 from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
-from jaxrig.flags.layers import rule_facts
+from jaxrig.flags.environment import rule_facts
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import describe
 from jaxrig.job.fingerprint import fingerprint

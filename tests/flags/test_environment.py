@@ -11,7 +11,7 @@ from jaxrig.config import groups
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
 from jaxrig.errors import UsageError
-from jaxrig.flags import history, installed
+from jaxrig.flags import check, installed
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.settle import settle
 from jaxrig.llama.sizing import LlamaSizing
@@ -48,9 +48,7 @@ def with_options(generation, *names):
 def pipelining(environment):
     """Under whichever name the installed XLA has for it."""
     flags = environment.flag_values
-    return (
-        flags.get(PIPELINE) or {"true": "on", "false": "off"}[flags[history.OLDER_NAMES[PIPELINE]]]
-    )
+    return flags.get(PIPELINE) or {"true": "on", "false": "off"}[flags[check.OLDER_NAMES[PIPELINE]]]
 
 
 def xla_accepts(text):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.errors import UsageError
-from jaxrig.hardware import catalog, generations, gpu_model
+from jaxrig.hardware import catalog, inventory
 from jaxrig.hardware.catalog import CATALOG
 
 
@@ -36,7 +36,7 @@ def test_a_slice_or_a_relative_is_not_taken_for_the_card(name):
 
 def test_peaks_exist_for_just_the_units_of_the_generation():
     for gpu in CATALOG.values():
-        units = generations.abilities(generations.generation(gpu.capability)).matmul_units
+        units = inventory.abilities(inventory.generation(gpu.capability)).matmul_units
         assert {p for p in ("fp32", "fp16", "bf16", "fp8") if gpu.peak_tflops(p)} == set(units)
     with pytest.raises(ValueError, match="fp4"):
         CATALOG["h100"].peak_tflops("fp4")
@@ -99,5 +99,5 @@ def test_a_mistake_in_the_users_catalog_is_named(own, text, mentions):
 @given(st.sampled_from(["memory_bytes", "cores", "capability"]), st.text("0189.e-+ GiB/snaf_"))
 def test_any_text_gives_a_positive_figure_or_a_reason(key, text):
     with contextlib.suppress(UsageError):
-        value = getattr(gpu_model.from_entry({key: text}, CATALOG["h100"]), key)
+        value = getattr(catalog.from_entry({key: text}, CATALOG["h100"]), key)
         assert value >= ((7, 0) if key == "capability" else 1)

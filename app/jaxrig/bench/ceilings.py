@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.rank import channel
 from jaxrig.rank.spec import RankSpec
 

@@ -12,7 +12,7 @@ from jaxrig.bench.trials import Rounds
 from jaxrig.config import arms
 from jaxrig.config.overrides import Overrides
 from jaxrig.errors import UsageError, say
-from jaxrig.flags.layers import rule_facts
+from jaxrig.flags.environment import rule_facts
 from jaxrig.job import record
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site

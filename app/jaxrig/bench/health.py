@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig.bench import ceilings
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.rank import channel
 from jaxrig.rank.spec import RankSpec
 

@@ -8,7 +8,7 @@ from jaxrig.config import overrides as words
 from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import PRECISIONS
 from jaxrig.errors import say, warn
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.job import files, record
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import Site

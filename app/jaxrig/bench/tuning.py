@@ -16,7 +16,7 @@ from jaxrig.config import overrides as words
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import Overrides
 from jaxrig.errors import UsageError, say
-from jaxrig.flags.layers import rule_facts
+from jaxrig.flags.environment import rule_facts
 from jaxrig.hardware import cuda
 from jaxrig.job import record
 from jaxrig.job.prepare import Job

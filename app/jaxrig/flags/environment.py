@@ -1,15 +1,21 @@
-"""Merge layers of settings, flag by flag, into the environment of the ranks."""
+"""The layers of settings that a config stands for, merged into the environment of the ranks."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxrig.config import secrets
+from jaxrig.config.arms import holds
 from jaxrig.config.baked import without_baked
+from jaxrig.config.layout import axis_sizes
+from jaxrig.config.schema import Config, Option
+from jaxrig.config.sizing import Sizing
 from jaxrig.errors import UsageError
-from jaxrig.flags import history, installed, variables
-from jaxrig.flags.check import Setting, Source, check
+from jaxrig.flags import installed, variables
+from jaxrig.flags.check import OLDER_NAMES, Setting, Source, check, modernize
 from jaxrig.flags.parse import lost_entries, parse, render
+from jaxrig.hardware.inventory import Shape
 
 USER_ENVIRONMENT = "your environment"
 COMMAND_LINE = "the command line"
@@ -85,13 +91,10 @@ def _layer_flags(layer: Layer, notes: list[str]) -> dict[str, Setting]:
         flags = parsed.flags
         notes += [f"{note} ({origin})" for note in parsed.notes]
     named = {name.lstrip("-"): value for name, value in layer.flags.items()}
-    modern, renamed = history.modernize(flags | named)
+    modern, renamed = modernize(flags | named)
     for old, new in renamed.items():
         # On an XLA that has only the old name, there is nothing to tell.
-        if (
-            old not in history.OLDER_NAMES.values()
-            or installed.ask([new])[new] == installed.ACCEPTED
-        ):
+        if old not in OLDER_NAMES.values() or installed.ask([new])[new] == installed.ACCEPTED:
             notes.append(f"{old} is an old name; it now reads {new} ({origin})")
     return {name: Setting(value, origin, layer.source) for name, value in modern.items()}
 
@@ -156,3 +159,84 @@ def merge(layers: Iterable[Layer]) -> Environment:
     flags, flag_notes = check(flags)
     env, variable_notes = variables.check(env)
     return Environment(flags, env, (*notes, *flag_notes, *variable_notes))
+
+
+Sizes = Callable[[], tuple[Mapping[str, int], str]]  # the sizes by name, and what they rest on
+
+
+def rule_facts(config: Config, shape: Shape, sizing: Sizing) -> dict[str, Any]:
+    """What the `when` of a rule can ask about."""
+    return {
+        "platform": "cpu" if config.gpu.name == "cpu" else "gpu",
+        "generation": config.gpu.name,
+        "hosts": "one" if shape.hosts == 1 else "many",
+        "devices": "one" if shape.devices == 1 else "many",
+        "nvlink": shape.nvlink,
+        "precision": config.precision.name,
+        "matmul": config.precision.matmuls,
+        "workload": sizing.kind,
+        **sizing.facts(config, shape.memory_bytes),
+        **{axis: size > 1 for axis, size in axis_sizes(config.parallel).items()},
+    }
+
+
+def _text(value: Any) -> str:
+    """A YAML value as XLA and the environment take it."""
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, float) and value.is_integer():  # YAML reads 1e9 as a float
+        return str(int(value))
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return "" if value is None else str(value)
+
+
+def _layers(
+    origin: str, source: Source, flags: Mapping[str, Any], env: Mapping[str, Any], sizes: Sizes
+) -> list[Layer]:
+    """One layer, and a second for the flags whose value names a size (`layer_..._bytes`)."""
+    texts = {name: _text(value) for name, value in flags.items()}
+    layers = [Layer(origin, texts, {name: _text(value) for name, value in env.items()}, source)]
+    if any(value.startswith("layer_") for value in texts.values()):
+        known, basis = sizes()
+        sized = {name: str(known[value]) for name, value in texts.items() if value in known}
+        layers.append(Layer(f"{origin}, sized for {basis}", sized, source=source))
+    return layers
+
+
+def _option_layers(
+    group: str, options: Mapping[str, Option], known: Mapping[str, Any], sizes: Sizes
+) -> Iterator[Layer]:
+    source = Source.XLA_OPTION if group == "xla" else Source.NCCL_OPTION
+    for name, option in options.items():
+        origin = f"{group}={name}"
+        yield from _layers(origin, source, option.flags, option.env, sizes)
+        for rule in option.rules.values():
+            if holds(rule.when, known, origin):
+                because = f"{origin} ({rule.why})" if rule.why else origin
+                yield from _layers(because, source, rule.flags, rule.env, sizes)
+
+
+def layers(
+    config: Config, known: Mapping[str, Any], sizes: Sizes, environ: Mapping[str, str]
+) -> list[Layer]:
+    """Lowest first: gpu, xla, nccl, precision, the user's environment, the command line."""
+    presets = []
+    if all(option.gpu_tuning for option in config.xla.options.values()):
+        presets += _layers(
+            f"gpu={config.gpu.name}", Source.XLA_OPTION, config.gpu.flags, config.gpu.env, sizes
+        )
+    presets += _option_layers("xla", config.xla.options, known, sizes)
+    presets += _option_layers("nccl", config.nccl.options, known, sizes)
+    if config.gpu.name != "cpu" and config.precision.flags:
+        origin = f"precision={config.precision.matmuls}"
+        presets += _layers(origin, Source.PRECISION, config.precision.flags, {}, sizes)
+    named = [name for layer in presets for name in layer.env]
+    # A secret that a config file or a pasted command has only as <hidden> is in the environment.
+    named += [name for name, value in config.env.items() if secrets.is_hidden(value)]
+    user = user_layer(environ, also=named)
+    return [
+        *presets,
+        user,
+        *_layers(COMMAND_LINE, Source.COMMAND_LINE, config.xla.flags, config.env, sizes),
+    ]

@@ -2,7 +2,7 @@
 
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.rewrite.settings import Settings
 
 

@@ -17,12 +17,10 @@ from jaxrig.config import layout, presets
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import ASSUMED_LAYER_PARAMETERS, Memory, Sizing, layer_sizes
 from jaxrig.errors import UsageError
-from jaxrig.flags import layers
 from jaxrig.flags.check import Source
-from jaxrig.flags.environment import Environment, merge, own_memory_fraction
+from jaxrig.flags.environment import Environment, layers, merge, own_memory_fraction, rule_facts
 from jaxrig.hardware import nccl
-from jaxrig.hardware.generations import abilities
-from jaxrig.hardware.inventory import Shape
+from jaxrig.hardware.inventory import Shape, abilities
 from jaxrig.job import rewrites
 from jaxrig.versions import untested_jax
 
@@ -140,8 +138,8 @@ def settle(
         count, basis = _layer_size(config, sizing)
         return layer_sizes(config, count), basis
 
-    facts = layers.rule_facts(config, shape, sizing)
-    environment = merge(layers.layers(config, facts, sizes, environ))
+    facts = rule_facts(config, shape, sizing)
+    environment = merge(layers(config, facts, sizes, environ))
     environment = _without_unsafe_ll128(config, shape, environment, environ)
     notes = (
         *environment.notes,

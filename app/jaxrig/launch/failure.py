@@ -8,7 +8,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from jaxrig.hardware import driver
+from jaxrig.hardware import cuda
 from jaxrig.rank.events import FailureKind
 
 _SHARED_MEMORY = "/dev/shm is probably too small: give the container 1 GB or more (--shm-size)"
@@ -28,10 +28,10 @@ _GRAPH = r"(?i:(?:CUDA|GPU|instantiate) ?graph|cuGraph|command buffer)"
 # The first that matches wins, so a special cause stands before the general one that it brings on.
 _REMEDIES = {
     r"CUDA_ERROR_SYSTEM_NOT_READY|system not yet initialized|(?i:error|failure):? 802\b": (
-        f"CUDA error 802: {driver.NO_FABRIC_MANAGER}"
+        f"CUDA error 802: {cuda.NO_FABRIC_MANAGER}"
     ),
     r"COMPAT_NOT_SUPPORTED_ON_DEVICE|forward compatibility was attempted"
-    r"|(?i:error|failure):? 804\b": f"CUDA error 804: {driver.NO_FORWARD_COMPATIBILITY}",
+    r"|(?i:error|failure):? 804\b": f"CUDA error 804: {cuda.NO_FORWARD_COMPATIBILITY}",
     r"ibv_reg_(?:dmabuf_)?mr\w* failed": (
         "InfiniBand could not pin memory: lift the limit (ulimit -l unlimited; in Docker, --ulimit "
         "memlock=-1). If it is lifted, load nvidia-peermem on the host"

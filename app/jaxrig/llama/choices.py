@@ -11,7 +11,7 @@ from jaxrig.config.model import KEEPABLE, REMAT_SETS, ModelConfig
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import MEMORY_FRACTION, Memory
 from jaxrig.errors import UsageError
-from jaxrig.hardware.generations import abilities
+from jaxrig.hardware.inventory import abilities
 from jaxrig.llama import memory
 
 # Shares of a GPU's memory.

@@ -8,7 +8,7 @@ two functions that ask are private; tests/plan/test_cudnn.py fails if they move.
 import traceback
 
 from jaxrig.hardware.catalog import GpuModel
-from jaxrig.hardware.generations import abilities, generation
+from jaxrig.hardware.inventory import abilities, generation
 
 _JAX_FILE = "fused_attention_stablehlo.py"
 _HOPPER = (9, 0)

@@ -22,7 +22,7 @@ from jaxrig.errors import UsageError, say
 from jaxrig.flags.check import Source
 from jaxrig.flags.environment import MEMORY_FRACTION, Environment
 from jaxrig.flags.parse import render
-from jaxrig.hardware import catalog, generations, nvml
+from jaxrig.hardware import catalog, inventory, nvml
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape, usable
 from jaxrig.job import mode, ranks, rewrites
@@ -87,7 +87,7 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
     if key is None:
         key, count = _this_host(environ)
     gpu = catalog.lookup(key)
-    generation = generations.generation(gpu.capability)
+    generation = inventory.generation(gpu.capability)
     assert generation is not None
     if (asked := chosen(arm.overrides, "gpu")) not in ("auto", generation):
         raise UsageError(

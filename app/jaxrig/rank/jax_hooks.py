@@ -102,9 +102,9 @@ def _start_gpus(spec: RankSpec, backends: Callable[[], Any]) -> Any:
     try:
         return backends()
     except RuntimeError:
-        from jaxrig.hardware import driver
+        from jaxrig.hardware import cuda
 
-        if fault := driver.fault():
+        if fault := cuda.fault():
             raise channel.Fatal(fault.cause, fault.remedy) from None
         raise
 
