@@ -15,7 +15,7 @@ from jaxrig.data.corpus import (
     open_validation,
     prepare,
 )
-from jaxrig.data.order import shuffled
+from jaxrig.data.packing import shuffled
 from jaxrig.errors import UsageError
 from support import ROOT
 from support.tokenizer import write_tokenizer

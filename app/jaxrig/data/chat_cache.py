@@ -18,8 +18,8 @@ from typing import IO, TypedDict
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chat_files, chat_template, chats, documents, tokenizer
-from jaxrig.data.answers import Answers, Marked
+from jaxrig.data import chats, documents, tokenizer
+from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
 from jaxrig.errors import UsageError, say
 from jaxrig.folders import read_record, stamps
 from jaxrig.paths import write_json
@@ -84,7 +84,7 @@ def _write(
     )
     told = time.monotonic()
     for path, kind in kinds.items():
-        for place, record in chat_files.read(path, kind, config.data.field):
+        for place, record in chats.read(path, kind, config.data.field):
             try:
                 chat = chats.Chat([], [], {})
                 if record is not None:
@@ -124,7 +124,7 @@ def _stored(path: Path, needs_hashes: bool) -> Entry | None:
 def _store(path: Path, kinds: dict[Path, str], config: Config, texts: dict[str, str]) -> Entry:
     words = tokenizer.Subwords(tokenizer.files_by_name(config))
     documents.check_vocabulary(config, words)
-    answers = Answers(chat_template.Template(texts, words.settings, config.data.date), words)
+    answers = Answers(Template(texts, words.settings, config.data.date), words)
     with contextlib.ExitStack() as stack:
         partials = [
             stack.enter_context(documents.appearing_whole(path.with_suffix(suffix), kinds))
@@ -145,9 +145,9 @@ def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
             f"{next(iter(kinds))} holds conversations, which need a tokenizer and a chat template",
             remedy="set model.pretrained, or data.tokenizer",
         )
-    texts, data = chat_template.sources(config), config.data
+    texts, data = sources(config), config.data
     settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
-    if data.date and chat_template.prints_date(texts):
+    if data.date and prints_date(texts):
         settings.append(data.date)
     key = json.dumps(["conversations", FORMAT, stamps(kinds), texts, settings], sort_keys=True)
     path = documents.entry_path(hashlib.sha256(key.encode()).hexdigest()[:24])

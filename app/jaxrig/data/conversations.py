@@ -16,7 +16,7 @@ import numpy as np
 from jaxrig.config.schema import Config
 from jaxrig.data import chat_cache, packing
 from jaxrig.data.batch import Batch
-from jaxrig.data.order import ORDERS
+from jaxrig.data.packing import ORDERS
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream

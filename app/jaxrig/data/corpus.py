@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chat_files, chats, files, packing, tokenizer
+from jaxrig.data import chats, files, packing, tokenizer
 from jaxrig.data.batch import Batch
 from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
-from jaxrig.data.order import ORDERS
+from jaxrig.data.packing import ORDERS
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
@@ -214,7 +214,7 @@ def _report(config: Config, training: Training) -> None:
         unit, count = "conversation", len(training.trained)
         rows = f"{training.windows:,} rows of {training.seq_len}"
         say(f"  packed into {rows}, {training.fill:.1%} full")
-    elif not config.data.field and chats.has_form(chat_files.first_record(kinds, None)):
+    elif not config.data.field and chats.has_form(chats.first_record(kinds, None)):
         say("  its records are conversations too: to train on their answers, set data.loss=answers")
     if training.held_out:
         total = count + training.held_out

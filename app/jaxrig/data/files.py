@@ -15,7 +15,7 @@ from pathlib import Path
 
 from jaxrig import text
 from jaxrig.config.schema import DataConfig
-from jaxrig.data import chat_files, chats, records, splits
+from jaxrig.data import chats, records, splits
 from jaxrig.errors import UsageError
 from jaxrig.folders import read_record
 
@@ -80,8 +80,8 @@ def of_key(data: DataConfig, key: str) -> Selection:
 
 
 def are_conversations(data: DataConfig, key: str) -> bool:
-    record = chat_files.first_record(of_key(data, key).kinds, data.field)
-    return chat_files.are_conversations(record, data)
+    record = chats.first_record(of_key(data, key).kinds, data.field)
+    return chats.are_conversations(record, data)
 
 
 def select(
@@ -229,7 +229,7 @@ def _is_metadata(path: Path, text_field: str | None) -> bool:
     whole = read_record(path)
     if not whole:
         return path.read_bytes().strip() == b"{}"
-    if chats.has_form(chat_files.rows_of(whole, text_field)[0], text_field):
+    if chats.has_form(chats.rows_of(whole, text_field)[0], text_field):
         return False
     outer = text_field and text_field.partition(".")[0]
     rows = [row for row in records.unwrapped(whole, text_field) if isinstance(row, dict)]

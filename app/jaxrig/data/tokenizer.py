@@ -1,4 +1,9 @@
-"""From text to token ids: with a Hugging Face tokenizer, or as bytes."""
+"""From text to token ids: with a Hugging Face tokenizer, or as bytes.
+
+Tokens that the files beside tokenizer.json declare, and that it lacks.
+
+Transformers adds them when it loads the folder. Without them, their text would be cut into pieces.
+"""
 
 import hashlib
 import itertools
@@ -12,10 +17,55 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import declared, hub
+from jaxrig.data import hub
 from jaxrig.data.needs import library
 from jaxrig.errors import UsageError
 from jaxrig.paths import private_dir, writable_dir, write_text
+
+_NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order that gives their ids
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def content(token: Any) -> Any:
+    """Settings give a token as a string, or as an object."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _special(settings: dict[str, Any]) -> list[Any]:
+    tokens = [settings.get(f"{name}_token") for name in _NAMED]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = settings.get(key) or []
+        tokens += more.values() if isinstance(more, dict) else more
+    return [token for token in tokens if content(token)]
+
+
+def missing(
+    main: dict[str, Any], settings: dict[str, Any], older: dict[str, int]
+) -> list[tuple[int | None, dict[str, Any]]]:
+    """Each one's id, where that is stated, and the arguments of its AddedToken.
+
+    `older` is added_tokens.json, which counts only where the settings have no table of their own.
+    """
+    table = settings.get("added_tokens_decoder")
+    numbered = {int(number): token for number, token in (table or {}).items()}
+    if table is None:
+        numbered = {number: token for token, number in older.items()}
+    special = _special(settings)
+    declared = [*sorted(numbered.items()), *((None, token) for token in special)]
+    known = {token["content"] for token in main.get("added_tokens") or []}
+    found = []
+    for number, token in declared:
+        text = content(token)
+        if text in known:
+            continue
+        known.add(text)
+        is_special = text in map(content, special)
+        arguments = {"content": text, "special": is_special, "normalized": not is_special}
+        if isinstance(token, dict):
+            arguments |= {flag: token[flag] for flag in _FLAGS if flag in token}
+        found.append((number, arguments))
+    return found
+
 
 MAIN = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
@@ -105,7 +155,7 @@ def _settings(files: dict[str, Path]) -> dict[str, Any]:
 def _missing_tokens(files: dict[str, Path]) -> list[tuple[int | None, dict[str, Any]]]:
     older = read_json(files[_ADDED]) if _ADDED in files else {}
     try:
-        return declared.missing(read_json(files[MAIN]), _settings(files), older)
+        return missing(read_json(files[MAIN]), _settings(files), older)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise UsageError(
             f"the added tokens of {files[MAIN].parent} cannot be read: {error}",
@@ -196,15 +246,15 @@ class Subwords:
         plain, framed = self._ids("a"), self._ids("a", special=True)
         if plain and plain[0] in framed[1:] and framed[0] != plain[0]:
             return framed[: framed.index(plain[0])]
-        first = self._known(declared.content(settings.get("bos_token")))
+        first = self._known(content(settings.get("bos_token")))
         return [first] if settings.get("add_bos_token") and first is not None else []
 
     def _end(self, settings: dict[str, Any], path: Path) -> int:
-        stated = declared.content(settings.get("eos_token"))
+        stated = content(settings.get("eos_token"))
         if stated in _ENDS_OF_TURN:
             end = self._known(*_ENDS_OF_TEXT, stated)
         else:
-            end = self._known(stated, *_ENDS_OF_TEXT, declared.content(settings.get("sep_token")))
+            end = self._known(stated, *_ENDS_OF_TEXT, content(settings.get("sep_token")))
         if end is None:
             raise UsageError(
                 f"{path} has no end-of-text token that jaxrig knows ({', '.join(_ENDS_OF_TEXT)})",
