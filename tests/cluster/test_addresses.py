@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxrig.cluster import addresses, rendezvous
+from jaxrig.cluster import rendezvous
 from jaxrig.cluster.launchers import one_per_host
 from support import config_of, free_port
 
@@ -37,7 +37,7 @@ def names(monkeypatch):
 )
 def test_a_name_counts_only_for_addresses_that_the_others_can_use(names, resolved, hosts, expected):
     names["node0"] = resolved
-    assert addresses.to_listen_at("node0", hosts) == expected
+    assert rendezvous.to_listen_at("node0", hosts) == expected
 
 
 def test_after_the_meeting_only_the_address_that_was_reached_listens(names):
@@ -54,6 +54,6 @@ def test_after_the_meeting_only_the_address_that_was_reached_listens(names):
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(join, (0, 1), ("node0", "127.0.0.2")))
     assert found == ["127.0.0.2", "127.0.0.2"]
-    assert addresses.bind_host(found[0]) == "127.0.0.2"
+    assert rendezvous.bind_host(found[0]) == "127.0.0.2"
     socket.create_connection(("127.0.0.2", port)).close()
-    addresses.listen("127.0.0.3", port).close()  # a listener on all interfaces would hold it
+    rendezvous.listen("127.0.0.3", port).close()  # a listener on all interfaces would hold it

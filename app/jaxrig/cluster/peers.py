@@ -8,6 +8,8 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
+from jaxrig.errors import UsageError
+
 _BEAT_SECONDS = 1.0
 _MAX_LINE_BYTES = 2**24
 
@@ -153,3 +155,19 @@ class Peers:
             else:
                 self._gone.setdefault(message["from"], HostLost(message["text"], message["code"]))
             self._changed.notify_all()
+
+
+def agree(peers: Peers, own: dict[str, str]) -> None:
+    first, *others = peers.exchange(own)
+    for name, theirs in zip(peers.names[1:], others, strict=True):
+        differences = [
+            f"{key} is {theirs.get(key, 'not set')} on {name}, "
+            f"but {first.get(key, 'not set')} on {peers.names[0]}"
+            for key in first | theirs
+            if first.get(key) != theirs.get(key)
+        ]
+        if differences:
+            raise UsageError(
+                "\n  ".join(["the hosts differ, and would deadlock:", *differences[:10]]),
+                remedy="start every host with the same image, overrides and environment",
+            )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig import paths
-from jaxrig.cluster.agreement import agree
+from jaxrig.cluster.peers import agree
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
 from jaxrig.errors import UsageError

@@ -100,7 +100,7 @@ def rank_environ(site: Site, job: Job, spec: RankSpec, restart: int) -> dict[str
     direct = environ.get("no_grpc_proxy") or environ.get("no_proxy")
     environ["no_grpc_proxy"] = ",".join(filter(None, [direct, spec.coordinator[0]]))
     # With this service on, JAX swallows SIGTERM. Only a loop that saves on it wants that; for a
-    # script, rank/preemption.py finds out.
+    # script, rank/ending.py finds out.
     saves = not job.script and job.config.checkpoint.dir is not None
     environ.setdefault(_PREEMPTION, str(saves).lower())
     new, old = FRACTIONS

@@ -9,7 +9,7 @@ import signal
 from dataclasses import dataclass
 
 from jaxrig.hardware import cuda
-from jaxrig.rank.events import FailureKind
+from jaxrig.rank.channel import FailureKind
 
 _SHARED_MEMORY = "/dev/shm is probably too small: give the container 1 GB or more (--shm-size)"
 _LOWER_FRACTION = (

@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from jaxrig import folders, paths
-from jaxrig.cluster import addresses, rendezvous
-from jaxrig.cluster.agreement import agree
+from jaxrig.cluster import rendezvous
 from jaxrig.cluster.launchers import LOOPBACK
+from jaxrig.cluster.peers import agree
 from jaxrig.job import files
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import Job
@@ -45,9 +45,9 @@ def _coordinator_port(site: Site) -> int:
     if not site.leads:
         return 0
     if site.cluster.launchers == 1:
-        return addresses.free_port(LOOPBACK)
+        return rendezvous.free_port(LOOPBACK)
     assert site.cluster.address is not None
-    return addresses.free_port(addresses.bind_host(site.cluster.address), site.cluster.port + 1)
+    return rendezvous.free_port(rendezvous.bind_host(site.cluster.address), site.cluster.port + 1)
 
 
 def launch(

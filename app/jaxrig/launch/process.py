@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from jaxrig.errors import last_error, of_signal
 from jaxrig.launch.failure import Failure
-from jaxrig.rank.events import Event, Failed, Reports
+from jaxrig.rank.channel import Event, Failed, Reports
 from jaxrig.rank.spec import RankSpec
 
 CHUNK_BYTES = 2**16

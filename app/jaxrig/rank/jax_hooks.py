@@ -57,7 +57,7 @@ def _join(spec: RankSpec) -> None:
     channel.emit("joined")
 
     if spec.preemption_on_request and not jax.config.values["jax_enable_preemption_service"]:
-        from jaxrig.rank.preemption import OnRequest
+        from jaxrig.rank.ending import OnRequest
 
         jax._src.distributed.global_state.preemption_sync_manager = manager = OnRequest()
         channel.each_beat(lambda: {"swallows_sigterm": manager.swallows_sigterm()})

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from jaxrig import versions
 from jaxrig.errors import UsageError
 from jaxrig.rank import channel, ending, jax_hooks, script, script_environ
-from jaxrig.rank.events import FailureKind
+from jaxrig.rank.channel import FailureKind
 from jaxrig.rank.spec import RankSpec
 
 _HANDLER_SECONDS = 2
