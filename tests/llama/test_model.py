@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jaxrig.llama import fp8, layers, swiglu
+from jaxrig.llama import fp8, layers
 from jaxrig.workload import actions, protocol
 from jaxrig.workload.transformer import Transformer
 from support import ROOT, SMALL
@@ -235,7 +235,7 @@ def test_the_bound_of_a_norms_result_is_its_largest_value():
 def test_swiglus_fp8_gradients_keep_values_down_to_a_millionth_of_the_largest():
     gate, up, g = map(with_outliers, range(3))
     exact = jax.vjp(lambda gate, up: nnx.silu(gate) * up, gate, up)[1](g)
-    rounded = jax.vjp(lambda gate, up: swiglu.swiglu_fp8(gate, up, False), gate, up)[1](g)
+    rounded = jax.vjp(lambda gate, up: layers.swiglu_fp8(gate, up, False), gate, up)[1](g)
     for ours, theirs in zip(rounded, exact, strict=True):
         assert not (np.frexp(ours)[0] * 8 % 1).any()  # three binary digits
         np.testing.assert_allclose(ours, theirs, rtol=1 / 8, atol=1e-6 * np.abs(theirs).max())

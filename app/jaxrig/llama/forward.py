@@ -6,6 +6,12 @@ choose both: the dtype sets the traffic, and the place sets what can overlap it.
 under `shard_map` with `check_vma=False`, where JAX adds no collective of its own, and every weight
 comes in through `fetch` or `replicated`, whose backward pass sums its gradient over the devices
 that used it. A weight that came in any other way would silently train on one device's gradient.
+
+The head's cross-entropy, whole or a chunk of the sequence at a time.
+
+At long sequences the logits and their gradient are the largest arrays of a step. The loss is the
+step's last operation, so a chunk's gradients can be taken at once, while its logits exist. The
+backward pass then only scales them, and no matmul runs twice.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,9 +25,60 @@ from flax import nnx
 
 from jaxrig.config.schema import BATCH_AXES, COMPUTE_PRECISIONS, PRECISIONS, Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import context, fp8, kernels, loss, memory
+from jaxrig.llama import fp8, kernels, memory, sharding
+from jaxrig.llama.kernels import Kernel
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
 from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes, stacked
+
+_ROWS_TIMES_MATRIX = (((2,), (0,)), ((), ()))
+
+
+def total(logits: jax.Array, targets: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """In fp32, but only inside fused kernels. Indexing would make the gradient a scatter, which
+    needs all the logits in fp32 in memory; a mask does not."""
+    logits = logits.astype(jnp.float32)
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+    return (losses if weights is None else losses * weights).sum()
+
+
+def _of_chunk(linear: Kernel, x: jax.Array, kernel: jax.Array, labels: Any) -> jax.Array:
+    return total(linear(x, kernel, _ROWS_TIMES_MATRIX), *labels)
+
+
+def _forward(linear: Kernel, chunks: jax.Array, kernel: jax.Array, labels: Any) -> tuple[Any, Any]:
+    def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+        with_gradients = jax.value_and_grad(partial(_of_chunk, linear), argnums=(0, 1))
+        loss, (of_x, of_kernel) = with_gradients(chunk[0], kernel, chunk[1])
+        return sums + of_kernel, (loss, of_x)
+
+    zeros = jnp.zeros(kernel.shape, jnp.float32)
+    of_kernel, (losses, of_chunks) = jax.lax.scan(add, zeros, (chunks, labels))
+    return losses.sum(), (of_chunks, of_kernel)
+
+
+def _backward(_: Kernel, gradients: Any, g: jax.Array) -> tuple[Any, ...]:
+    return *((g * each).astype(gradients[0].dtype) for each in gradients), None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _of_chunks(linear: Kernel, chunks: jax.Array, kernel: jax.Array, labels: Any) -> jax.Array:
+    return jax.lax.map(lambda c: _of_chunk(linear, c[0], kernel, c[1]), (chunks, labels)).sum()
+
+
+_of_chunks.defvjp(_forward, _backward)
+
+
+def in_chunks(
+    count: int, linear: Kernel, x: jax.Array, kernel: jax.Array, targets: jax.Array, weights: Any
+) -> jax.Array:
+    """`total` of the logits of `x`, which is [B, T, D]."""
+
+    def split(values: jax.Array) -> jax.Array:
+        return values.reshape(count, 1, -1, *values.shape[2:])
+
+    return _of_chunks(linear, split(x), kernel, jax.tree.map(split, (targets, weights)))
+
 
 DTYPES = {name: getattr(jnp, PRECISIONS[name].dtype) for name in COMPUTE_PRECISIONS}
 _MAKE_WHOLE_WEIGHTS = ("all_gather", "convert_element_type", "custom_vjp_call")  # primitives
@@ -75,7 +132,7 @@ class Forward:
         )
         self.kernels, self.cp = kernels.choose(config), config.parallel.cp or 1
         if self.cp > 1:
-            attention = context.across_devices(self.kernels.attention, sizes, self.cp)
+            attention = sharding.across_devices(self.kernels.attention, sizes, self.cp)
             self.kernels = replace(self.kernels, attention=attention, sequence_parts=self.cp)
         model, tp = config.model, sizes["tp"]
         self.block = nnx.graphdef(
@@ -89,18 +146,18 @@ class Forward:
         """The sum of the losses of this device's counted tokens."""
 
         def inputs(values: jax.Array) -> jax.Array:
-            return self._share(context.own_part(values, self.cp), "tp")
+            return self._share(sharding.own_part(values, self.cp), "tp")
 
         labels = (batch.targets, batch.weights)
         targets, weights = jax.tree.map(lambda values: self._share(inputs(values), "pp"), labels)
         packing = () if batch.segments is None else ((batch.segments, batch.positions),)
         chunks = self.config.model.loss_chunks or 1
         if chunks == 1:
-            return loss.total(self.logits(params, inputs(batch.tokens), *packing), targets, weights)
+            return total(self.logits(params, inputs(batch.tokens), *packing), targets, weights)
         x, head = self._before_the_head(params, inputs(batch.tokens), *packing)
         with jax.named_scope("head"):
             linear, kernel = self.kernels.head_linear, head.logits.kernel[...]
-            return loss.in_chunks(chunks, linear, head.norm(x), kernel, targets, weights)
+            return in_chunks(chunks, linear, head.norm(x), kernel, targets, weights)
 
     def __call__(self, params: Any, tokens: jax.Array | Batch) -> jax.Array:
         """This device's share of the mean loss."""
@@ -195,7 +252,7 @@ class Forward:
             seq_len = self.config.train.seq_len
             if self.cp > 1:
                 whole_row = jnp.arange(seq_len)[None] if positions is None else positions
-                positions = context.own_part(whole_row, self.cp)
+                positions = sharding.own_part(whole_row, self.cp)
             rope = rope_angles(model, seq_len, positions)
             each, per_layer = partial(layer, (rope, segments)), (vectors, matrices, adapters)
             with jax.named_scope("layers"):

@@ -5,7 +5,7 @@
     data/batch.py          what it trains on, and how the loss is counted
     llama/gradients.py     one device's loss and gradients, over the microbatches
     llama/forward.py       embedding, layers and head; a layer is in layers.py, the loss in loss.py
-    llama/context.py       sequences that several devices share
+    llama/sharding.py       sequences that several devices share
     llama/sharding.py      where each weight lives, by the table in config/model.py
     llama/lora.py          the adapter and the frozen base, where lora.rank is set
     llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
@@ -25,12 +25,12 @@ from jax.sharding import PartitionSpec as P
 from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
 from jaxrig.data.batch import Batch
-from jaxrig.llama import context, lora
+from jaxrig.llama import lora
 from jaxrig.llama.forward import Forward
 from jaxrig.llama.gradients import Gradients, Rows
 from jaxrig.llama.inputs import Inputs
 from jaxrig.llama.layers import init_params
-from jaxrig.llama.sharding import BATCH, Placement, is_matrix, split_axes
+from jaxrig.llama.sharding import BATCH, Placement, is_matrix, own_rows, split_axes
 from jaxrig.llama.sizing import LlamaSizing, flops_per_token
 from jaxrig.workload import protocol
 
@@ -61,7 +61,7 @@ class Transformer:
         self._cp = config.parallel.cp or 1
         self._batch_spec = (
             BATCH if self._cp == 1 else P("dp")
-        )  # llama/context.py goes on from there
+        )  # llama/sharding.py goes on from there
         self._placement = Placement(config, mesh.shape)
         self.optimizer = self._first_optimizer = self.optimizer_for(
             partial(_learning_rate, config.train)
@@ -156,7 +156,7 @@ class Transformer:
         """`function(params, batch, *base)` on each device's shards. llama/forward.py says why."""
 
         def on_own_rows(params: Any, rows: Rows, *base: Any) -> Any:
-            return function(params, context.own_rows(rows, self.mesh.shape, self._cp), *base)
+            return function(params, own_rows(rows, self.mesh.shape, self._cp), *base)
 
         weights, *base = map(self._placement.specs, (params, *rest[1:]))
         specs = (weights, self._batch_spec, *base)
