@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxrig.report import terminal, units
+from jaxrig.report import units, views
 
 OWN = Path(__file__).resolve().parent / "programs"
 NAMES = ("plain_gpt", "linen_gpt", "nnx_resnet")
@@ -105,7 +105,7 @@ def main() -> None:
     arguments = parser.parse_args()
     part, notice = PARTS[arguments.part]
     header, *rows = part(arguments)
-    terminal.table(header, rows)
+    views.table(header, rows)
     print(notice)
 
 

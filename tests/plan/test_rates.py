@@ -6,9 +6,8 @@ import pytest
 
 from jaxrig.errors import UsageError
 from jaxrig.hardware.catalog import CATALOG
-from jaxrig.plan import ceilings
 from jaxrig.plan.operations import Kernel, Start
-from jaxrig.plan.rates import Rates
+from jaxrig.plan.rates import Rates, load
 
 H100, MIB = CATALOG["h100"], 2**20
 MEASURED = {
@@ -50,7 +49,7 @@ def test_attention_sustains_a_little_less_than_cudnns_benchmarks(keys, backward,
 
 def test_a_hosts_ceilings_replace_the_published_rates(tmp_path):
     (tmp_path / "ceilings.json").write_text(json.dumps(MEASURED))
-    own, published = Rates(H100, 8, ceilings.load(str(tmp_path), H100)), Rates(H100, 8)
+    own, published = Rates(H100, 8, load(str(tmp_path), H100)), Rates(H100, 8)
     assert own.matmul_rate("bf16") == pytest.approx(350e12)
     assert own.matmul_rate("fp8") / published.matmul_rate("fp8") == pytest.approx(0.5, rel=0.01)
     for mib in (16, 64, 1024):
@@ -77,4 +76,4 @@ def test_ceilings_that_do_not_apply_are_refused(tmp_path, content, cause):
     if content is not None:
         path.write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(UsageError, match=cause):
-        ceilings.load(str(path), H100)
+        load(str(path), H100)

@@ -15,8 +15,7 @@ from jaxrig.flags.parse import parse
 from jaxrig.job.site import survey
 from jaxrig.trace import find, wire
 from jaxrig.trace.explanation import explain
-from jaxrig.trace.kinds import kind_of
-from jaxrig.trace.programs import Operation
+from jaxrig.trace.programs import Operation, kind_of
 from jaxrig.trace.reader import from_jaxlib
 from support.in_process import InProcess
 

@@ -9,7 +9,7 @@ from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.errors import UsageError, say, warn
 from jaxrig.job import files
-from jaxrig.report import explain_page, explain_text
+from jaxrig.report import explain_text
 from jaxrig.trace import find
 from jaxrig.trace.advice import CUDA_GRAPHS
 from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
@@ -33,7 +33,7 @@ def _write(result: Explanation, traces: Mapping[int, Path]) -> None:
     else:
         folder = paths.new_run_dir("explain")
     paths.write_json(folder / "explain.json", result)
-    paths.write_text(folder / "explain.html", explain_page.render(result))
+    paths.write_text(folder / "explain.html", explain_text.render(result))
     say(f"page: {folder / 'explain.html'}")
     # The slowest rank waits least, so its collectives show their own times.
     measured = traces.get(result["slowest_rank"] or 0, first)

@@ -1,11 +1,13 @@
 """Compile in a child process: XLA reads its flags once, and may abort."""
 
 import contextlib
+import ctypes
 import itertools
 import json
 import math
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,15 +17,60 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil  # type: ignore[import-untyped, unused-ignore]
+
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError, last_error, of_signal
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
-from jaxrig.plan import children
 from jaxrig.plan.rates import Ceilings
 from jaxrig.rank.spec import RankSpec
 from jaxrig.report import units
 from jaxrig.rewrite.settings import Settings
+
+_PR_SET_PDEATHSIG = 1
+_CGROUP_FILES = (  # (limit, use), in versions 2 and 1
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+def free_bytes() -> int:
+    """What this host, or the container that this runs in, can still give."""
+    free = psutil.virtual_memory().available
+    for names in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # "max" is no number
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            free = min(free, max(limit - used, limit // 2))  # much of the use is the page cache
+    return free
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def resident_bytes(pid: int, with_descendants: bool = False) -> int:
+    """Forked workers share their parent's pages, so of each only its own are counted."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        total = psutil.Process(pid).memory_info().rss
+    for process in _descendants(pid) if with_descendants else ():
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().uss
+    return total
+
+
+def end_descendants(pid: int) -> None:
+    for process in _descendants(pid):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _LOOK_SECONDS = 0.05  # a script fills about 100 MiB in this time
@@ -48,7 +95,7 @@ def _host_limit(request: Request) -> float:
     if request.rank is None:
         return math.inf
     if request.config.target.host_gib is None:
-        return _SHARE_OF_FREE_MEMORY * children.free_bytes()
+        return _SHARE_OF_FREE_MEMORY * free_bytes()
     return request.config.target.host_gib * 2**30
 
 
@@ -62,7 +109,7 @@ def _wait(child: "subprocess.Popen[bytes]", limit: float) -> int:
         if stopping.is_set():
             raise KeyboardInterrupt
         census = limit < math.inf and look % _LOOKS_PER_CENSUS == 0
-        peak = max(peak, children.resident_bytes(child.pid, with_descendants=census))
+        peak = max(peak, resident_bytes(child.pid, with_descendants=census))
         if peak > limit:
             break
     return peak
@@ -86,7 +133,7 @@ def _run(request: Request, environ: Mapping[str, str], folder: Path) -> dict[str
         peak = _wait(child, limit)
     finally:
         if child.poll() is None:
-            children.end_descendants(child.pid)
+            end_descendants(child.pid)
             child.kill()
         code = child.wait()
     log = log_path.read_text(errors="replace")

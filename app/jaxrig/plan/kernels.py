@@ -8,7 +8,7 @@ from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog
 from jaxrig.plan import estimate, hlo, operations
 from jaxrig.plan.rates import Rates
-from jaxrig.report import terminal, units, views
+from jaxrig.report import units, views
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     partitions = re.search(r"num_partitions=(\d+)", text)
     schedule = operations.schedule(module, int(partitions[1]) if partitions else 1)
     rows = estimate.kernel_times(schedule, Rates(gpu, arguments.per_host))
-    terminal.table(views.KERNEL_HEADER, map(views.kernel_row, rows[: arguments.top]))
+    views.table(views.KERNEL_HEADER, map(views.kernel_row, rows[: arguments.top]))
     times = estimate.estimate(schedule, gpu, arguments.per_host)
     print(f"Estimated for {gpu.name}: {views.step_range(times)}; {views.time_parts(times)}")
     print(f"{units.seconds(times['slowed_seconds'])} of it is kernels slowed by collectives.")

@@ -28,7 +28,7 @@ from jaxrig.hardware.inventory import Shape, usable
 from jaxrig.job import mode, ranks, rewrites
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
-from jaxrig.plan import advice, ceilings, compiler, rates
+from jaxrig.plan import advice, compiler, rates
 from jaxrig.plan.result import Plan
 from jaxrig.rank.spec import RankSpec
 from jaxrig.versions import jaxlib_version
@@ -130,7 +130,7 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
         sizing=workload,
         script=tuple(script),
         choice=choice,
-        ceilings=ceilings.load(config.target.ceilings, gpu) if config.target.ceilings else None,
+        ceilings=rates.load(config.target.ceilings, gpu) if config.target.ceilings else None,
     )
 
 

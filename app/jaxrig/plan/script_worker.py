@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jaxrig import paths
 from jaxrig.errors import UsageError, last_error
 from jaxrig.flags.parse import parse
-from jaxrig.plan import children, cudnn, program, traced
+from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import jax_hooks, script, script_environ
 from jaxrig.rewrite.process import Rewrites
@@ -92,7 +92,7 @@ class _Planning:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        children.end_descendants(os.getpid())
+        compiler.end_descendants(os.getpid())
         os._exit(0)
 
     def _on_step(self, step: "Step", options: Any) -> NoReturn:
@@ -209,7 +209,7 @@ class _Planning:
 
 
 def main() -> None:
-    children.end_with_parent()
+    compiler.end_with_parent()
     result = Path(sys.argv[1])
     request = pickle.loads(result.with_suffix(".request").read_bytes())
     _Planning(request, result).run(request.rank.script)

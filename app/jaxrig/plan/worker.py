@@ -10,7 +10,7 @@ import jax
 
 from jaxrig import paths
 from jaxrig.errors import UsageError
-from jaxrig.plan import children, cudnn, program, traced
+from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.rewrite.process import Rewrites
@@ -43,7 +43,7 @@ def _answer(request: Request) -> dict[str, Any]:
 
 
 def main() -> None:
-    children.end_with_parent()
+    compiler.end_with_parent()
     result = Path(sys.argv[1])
     try:
         answer = _answer(pickle.loads(result.with_suffix(".request").read_bytes()))

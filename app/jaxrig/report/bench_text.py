@@ -6,14 +6,14 @@ from collections import defaultdict
 from typing import Any
 
 from jaxrig.errors import tell
-from jaxrig.report import terminal, units, views
+from jaxrig.report import units, views
 from jaxrig.report.bench_result import ArmResult, BenchResult, CeilingsResult, TuneResult
 
 _COLUMNS = ("name", "verdict", "step_seconds", "speedup", "compile_seconds", "peak_bytes", "cause")
 
 
 def _show_arms(arms: list[ArmResult]) -> None:
-    terminal.table(views.BENCH_HEADER, map(views.bench_row, arms))
+    views.table(views.BENCH_HEADER, map(views.bench_row, arms))
     for arm in arms:
         if remark := arm["cause"] or arm.get("note"):
             tell(f"{arm['name']}: {remark}")
@@ -33,7 +33,7 @@ def show(result: BenchResult) -> None:
 
 def show_tune(result: TuneResult) -> None:
     if result["method"] == "estimated":
-        terminal.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
+        views.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
     elif result["arms"]:
         _show_arms(result["arms"])
     tell(result["notice"], result["conclusion"])
@@ -56,13 +56,13 @@ def to_csv(result: BenchResult) -> str:
 
 
 def show_ceilings(result: CeilingsResult) -> None:
-    terminal.table(
+    views.table(
         ("matmul", "size", "TFLOP/s per device"),
         ([m["dtype"], str(m["size"]), units.number(m["tflops"])] for m in result["matmuls"]),
     )
     if result["collectives"]:
         tell()
-        terminal.table(
+        views.table(
             ("collective", "size", "time", "bus GB/s"),
             (
                 [

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrig.report import advice, terminal, units
+from jaxrig.report import advice, page, units, views
 
 LABELS = {
     "matmul": "matmul",
@@ -97,10 +97,14 @@ def facts(result: Result) -> list[tuple[str, str]]:
 
 def show(result: Result, kernels: int = 10) -> None:
     print(headline(result), end="\n\n")
-    terminal.table(*share_table(result))
+    views.table(*share_table(result))
     print()
-    terminal.table(KERNEL_HEADER, kernel_rows(result, kernels))
+    views.table(KERNEL_HEADER, kernel_rows(result, kernels))
     print()
     for label, text in facts(result):
         print(f"{label:<9}{_plain(text)}")
     print(notice(result))
+
+
+def render(result: Mapping[str, Any]) -> str:
+    return page.render("explain.html", {**result, "arms": [], "versions": {}}, text=explain_text)

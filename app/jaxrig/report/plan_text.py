@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from jaxrig.errors import tell
-from jaxrig.report import terminal, views
+from jaxrig.report import views
 
 _MOST_ROWS = 8
 
@@ -16,9 +16,9 @@ def show(result: dict[str, Any]) -> None:
             tell(textwrap.fill(f"  {label:<17}{text}", 100, subsequent_indent=" " * 19))
         if (rows := views.collective_rows(arm)) and not arm["same_program_as"]:
             tell()
-            terminal.table(views.COLLECTIVE_HEADER, rows[:_MOST_ROWS])
+            views.table(views.COLLECTIVE_HEADER, rows[:_MOST_ROWS])
             if len(rows) > _MOST_ROWS:
                 tell(f"and {len(rows) - _MOST_ROWS} smaller kinds, on the page")
     tell()
-    terminal.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
+    views.table(views.PLAN_HEADER, map(views.plan_row, result["arms"]))
     tell(views.PLAN_NOTICE)

@@ -1,10 +1,28 @@
-"""Rows that the terminal and the page both show."""
+"""Tables: the rows that the terminal and the page both show."""
 
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jaxrig.errors import printable
 from jaxrig.report import advice, units
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Cells stay text: `xla=[a,b]` is not markup. A pipe gets whole lines."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        grid.add_column(title, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(grid)
+
 
 PLAN_HEADER = (
     "arm",

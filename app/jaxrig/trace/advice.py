@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxrig.report import units
 from jaxrig.report.advice import Advice
-from jaxrig.trace.kinds import is_fused_attention
+from jaxrig.trace.programs import is_fused_attention
 from jaxrig.trace.reader import Work
 from jaxrig.trace.remedies import OF_ANY_TRACE, Remedies
 from jaxrig.trace.timing import Timing

@@ -1,5 +1,6 @@
 """The traces of a run in; the result of `jaxrig explain` out."""
 
+import json
 import statistics
 import tempfile
 from collections import defaultdict
@@ -8,11 +9,51 @@ from pathlib import Path
 from typing import TypedDict
 
 from jaxrig.errors import UsageError, warn
+from jaxrig.hardware import catalog
+from jaxrig.job import files
+from jaxrig.paths import STEP_TEXT
 from jaxrig.report.advice import Advice
-from jaxrig.trace import advice, estimated, find, reader, remedies, wire
+from jaxrig.trace import advice, find, reader, remedies, wire
 from jaxrig.trace.programs import PROGRAMS
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
+
+
+class Estimated(TypedDict):
+    gpu: str
+    step_seconds: float | None
+    step_seconds_range: tuple[float, float | None]
+    seconds: dict[str, float]  # of one step, by kind
+
+
+def of_run(run_dir: Path | None, traced_program: str) -> tuple[Estimated | None, str | None]:
+    """The estimate, or else why there is none."""
+    setup = files.find(run_dir, "environment.json") if run_dir else None
+    if not run_dir or not setup or not (run_dir / "profile" / STEP_TEXT).is_file():
+        return None, "the run's program is not known"
+    hardware = json.loads(setup.read_bytes())["hardware"]
+    if hardware["platform"] != "gpu":
+        return None, "the estimator is for GPUs"
+    if not (gpu := catalog.identify(hardware["gpu"] or "")):
+        return None, f"{hardware['gpu']} is not in the catalog"
+    text = (run_dir / "profile" / STEP_TEXT).read_text(errors="replace")
+    if not text.startswith(f"HloModule {traced_program.rpartition('(')[0]},"):
+        return None, "most of the time went to another program than the step"
+    from jaxrig.plan import estimate, hlo, operations
+
+    try:
+        schedule = operations.schedule(hlo.parse(text), hardware["devices"])
+        per_host = hardware["devices"] // hardware["hosts"]
+        result = estimate.estimate(schedule, catalog.lookup(gpu), per_host)
+    except (ValueError, LookupError) as error:  # the measurement stands without it
+        return None, f"the program could not be read: {error}"
+    return Estimated(
+        gpu=gpu,
+        step_seconds=result["step_seconds"],
+        step_seconds_range=result["step_seconds_range"],
+        seconds=dict(result["time_seconds"]),
+    ), None
+
 
 FORMAT = 1
 _SCHEDULER_BYTES = 1 << 23  # of events, over which an instruction's time is the mean
@@ -59,7 +100,7 @@ class Explanation(TypedDict):
     devices: list[DeviceTotal]
     slowest_rank: int | None
     slowest_device: str | None
-    estimate: estimated.Estimated | None
+    estimate: Estimated | None
     no_estimate: str | None
     advice: list[Advice]
     timelines: list[Timeline]
@@ -140,7 +181,7 @@ def explain(traces: Mapping[int, Path]) -> Explanation:
     devices, slowest = _device_totals(timings), advice.slowest(timings)
     program = main_program(slowest.device)
     run_dir = find.run_dir_of(next(iter(traces.values())))
-    estimate, no_estimate = estimated.of_run(run_dir, program)
+    estimate, no_estimate = of_run(run_dir, program)
     drawn = [t for index, t in enumerate(timings) if index < _TIMELINE_DEVICES or t is slowest]
     return Explanation(
         format=FORMAT,

@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from jaxrig.trace.columns import Columns
-from jaxrig.trace.reader import Device, Kernel
+from jaxrig.trace.reader import Columns, Device, Kernel
 
 KINDS = ("matmul", "attention", "other", "communication", "idle")
 _BUSY = KINDS[:-1]
