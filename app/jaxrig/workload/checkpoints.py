@@ -2,31 +2,116 @@
 
 Orbax writes and reads each step. Which steps exist, and which are removed, is decided by
 `checkpoint_folder`: Orbax's own manager takes any folder with a numeric name for a step.
+
+A save that finds no room, as one message.
+
+Orbax logs such a fault from each of its threads, and every write that was under way then fails
+again when it reports to an event loop that has gone: dozens of tracebacks for one full disk.
 """
 
 import contextlib
+import logging
+import re
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from filelock import BaseFileLock
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrig.config.schema import Config
 from jaxrig.errors import UsageError
 from jaxrig.rank.channel import Fatal
-from jaxrig.workload import checkpoint_folder, no_room, protocol
-from jaxrig.workload.audit import audit
+from jaxrig.workload import checkpoint_folder, protocol
 from jaxrig.workload.checkpoint_folder import DATA, STATE
 from jaxrig.workload.inputs import Inputs, fix
 from jaxrig.workload.protocol import Workload, note
+
+_REASON = re.compile("No space left on device|Disk quota exceeded|File too large")
+
+
+def reason(error: BaseException | None) -> str | None:
+    """TensorStore gives the system's error only as text."""
+    found = _REASON.search(str(error))
+    return found[0] if found else None
+
+
+def message(error: BaseException, step: int, folder: Path, whole: int) -> Fatal:
+    kept = f"step {whole} is whole" if whole else "no step is saved"
+    return Fatal(
+        f"there is no room to save step {step} in {folder} ({reason(error)}); {kept}",
+        remedy="free space for checkpoint.keep + 1 steps, lower checkpoint.keep, or move the "
+        "folder to another disk; the same command then goes on",
+    )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (_REASON.search(record.getMessage()) or reason((record.exc_info or [None] * 2)[1]))
+
+
+def keep_quiet() -> None:
+    logging.getLogger("absl").addFilter(_is_news)
+    report = sys.unraisablehook
+
+    def unless_an_echo(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = unless_an_echo
+
+
+_WORDS = {8: jnp.uint8, 16: jnp.uint16, 32: jnp.uint32, 64: jnp.uint32}  # by a number's bits
+
+
+@dataclass(frozen=True)
+class Audit:
+    not_finite: frozenset[str]
+    checksums: dict[str, int]
+
+
+def _checksum(leaf: jax.Array) -> jax.Array:
+    """The sum of its bits as integers. It wraps around, so every sharding gives the same."""
+    real = jnp.issubdtype(leaf.dtype, jnp.floating) or jnp.issubdtype(leaf.dtype, jnp.integer)
+    if not real:  # a random key, say
+        return jnp.uint32(0)
+    bits = (jnp.finfo if jnp.issubdtype(leaf.dtype, jnp.floating) else jnp.iinfo)(leaf.dtype).bits
+    if bits not in _WORDS:
+        return jnp.uint32(0)
+    return jax.lax.bitcast_convert_type(leaf, _WORDS[bits]).sum(dtype=jnp.uint32)
+
+
+def _is_not_finite(leaf: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return jnp.uint32(0)
+    return jnp.any(~jnp.isfinite(leaf)).astype(jnp.uint32)
+
+
+def _table(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.array([[_is_not_finite(leaf), _checksum(leaf)] for leaf in leaves])
+
+
+def audit(leaves: dict[str, Any]) -> Audit:
+    """All ranks must call it, and all get the same answer."""
+    meshes = [x.sharding.mesh for x in leaves.values() if isinstance(x.sharding, NamedSharding)]
+    everywhere = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
+    table = jax.jit(_table, out_shardings=everywhere)(list(leaves.values()))
+    rows = dict(zip(leaves, table.tolist(), strict=True))
+    return Audit(
+        not_finite=frozenset(name for name, (flag, _) in rows.items() if flag),
+        checksums={name: checksum for name, (_, checksum) in rows.items()},
+    )
+
 
 _REASON_CHARACTERS = 200
 _WAKE_SECONDS = 0.5
@@ -74,7 +159,7 @@ class Checkpoints:
         self._writer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(), timeout_secs=config.checkpoint.timeout_seconds
         )
-        no_room.keep_quiet()
+        keep_quiet()
         self._is_full = False
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
@@ -179,12 +264,12 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:
-            if not no_room.reason(error):
+            if not reason(error):
                 raise
             self._is_full = True
             checkpoint_folder.remove_unfinished(self.folder)
             whole = max(checkpoint_folder.steps(self.folder), default=0)
-            raise no_room.message(error, step, self.folder, whole) from None
+            raise message(error, step, self.folder, whole) from None
 
     def _save(self, step: int, state: Any) -> None:
         leaves = _by_name(self._saved_part(state))

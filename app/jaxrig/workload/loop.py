@@ -22,8 +22,7 @@ from jaxrig.rank import channel, ending, profiler
 from jaxrig.rank.spec import RankSpec
 from jaxrig.workload import actions, checkpoint_folder, feed, inputs, protocol
 from jaxrig.workload.actions import Action
-from jaxrig.workload.compile_clock import CompileClock
-from jaxrig.workload.programs import Programs
+from jaxrig.workload.programs import CompileClock, Programs
 
 _SETTLING_STEPS = 2  # before a profile
 _RECENT_STEPS = 1000

@@ -1,12 +1,14 @@
-"""Compiled programs kept between the trials of a bench, so that a trial is mostly measurement.
+"""A rank's compiled programs: how long they took, and keeping them between a bench's trials.
 
 Each rank keeps its own copy. JAX's persistent cache is not used here: only rank 0 writes it, and
 it still traces and lowers, which takes about as long as a small model's compile.
 """
 
+import contextlib
 import os
 import pickle
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,36 @@ import numpy as np
 from jax.experimental import multihost_utils, serialize_executable
 
 from jaxrig import paths
+
+_EVENTS = "/jax/core/compile/"
+
+
+class CompileClock:
+    """JAX reports spans that lie within each other, and each moment counts once."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[float, float]] = []
+        jax.monitoring.register_event_time_span_listener(self._on_span)
+
+    def _on_span(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith(_EVENTS):
+            self._spans.append((start_time, end_time))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For what stands in for a compile, such as loading a program that was kept."""
+        start = time.time()
+        yield
+        self._spans.append((start, time.time()))
+
+    @property
+    def seconds(self) -> float:
+        total = counted_until = 0.0
+        for start, end in sorted(self._spans):
+            if end > counted_until:
+                total += end - max(start, counted_until)
+                counted_until = end
+        return total
 
 
 class Programs:
