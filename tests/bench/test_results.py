@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from jaxrig.bench import entrants, folders, results, tuning
-from jaxrig.bench.trials import Trial
+from jaxrig.bench import folders, results, tuning
+from jaxrig.bench.trials import Entrant, Trial, enter, twins
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import parse
 from jaxrig.flags.check import Setting
@@ -27,7 +27,7 @@ def entrant():
             @functools.cache
             def entrant(words=""):
                 overrides = parse([*map(str, stage), *words.split()])
-                return entrants.Entrant(Arm(words, overrides), site, prepare(site, overrides))
+                return Entrant(Arm(words, overrides), site, prepare(site, overrides))
 
             yield entrant
 
@@ -73,9 +73,9 @@ def test_one_program_is_one_arm_only_if_the_flags_that_differ_would_show_in_it(e
     control = entrant()
     environment = replace(control.job.environment, flags={flag: Setting("true", "a test")})
     arm = replace(control, arm=Arm(flag, ()), job=replace(control.job, environment=environment))
-    assert bool(entrants.twins([control, arm], ["one", "one"])) == twin
-    assert not entrants.twins([control, arm], ["one", "another"])
-    assert not entrants.twins([control, arm, arm], ["one"] * 3)  # given twice, to see the noise
+    assert bool(twins([control, arm], ["one", "one"])) == twin
+    assert not twins([control, arm], ["one", "another"])
+    assert not twins([control, arm, arm], ["one"] * 3)  # given twice, to see the noise
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_one_program_is_one_arm_only_if_the_flags_that_differ_would_show_in_it(e
 )
 def test_programs_are_reused_only_where_that_is_safe(entrant, words, script, reuses):
     known = entrant(words)
-    assert entrants.enter(known.site, known.arm, script).reuses == reuses
+    assert enter(known.site, known.arm, script).reuses == reuses
 
 
 @pytest.mark.parametrize("change", ["lib/model.py", "conf.yaml", "sizes.txt", "a variable"])

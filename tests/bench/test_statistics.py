@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxrig.bench import schedule
-from jaxrig.bench.schedule import Schedule
-from jaxrig.bench.statistics import compare, trial_seconds
+from jaxrig.bench import statistics
+from jaxrig.bench.statistics import Schedule, compare, trial_seconds
 from support import config_of
 
 BENCH = config_of().bench
@@ -33,7 +32,7 @@ class Simulation:
         steps = np.exp(logs[..., None] + 0.1 * generator.normal(size=(arms, rounds, BENCH.steps)))
         self.seconds = steps.mean(axis=-1) / np.array([1, *speedups])[:, None]
         self.trials, self.verdicts = np.zeros(arms, int), {}
-        schedule.run(self, arms, plan.bench)
+        statistics.run(self, arms, plan.bench)
 
     def run_round(self, arms, rounds_left):
         self.trials[arms] += 1

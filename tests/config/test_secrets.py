@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.bench.entrants import enter
 from jaxrig.bench.folders import open_folder
+from jaxrig.bench.trials import enter
 from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
 from jaxrig.flags.environment import rule_facts

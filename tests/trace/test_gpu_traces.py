@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from jaxrig import cli
-from jaxrig.bench.entrants import enter
+from jaxrig.bench.trials import enter
 from jaxrig.config import overrides
 from jaxrig.config.arms import Arm
 from jaxrig.errors import UsageError

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrig import paths
-from jaxrig.bench import folders, results, schedule
-from jaxrig.bench.entrants import Entrant, enter, twins, warn_of
+from jaxrig.bench import folders, results, statistics
 from jaxrig.bench.statistics import Comparison
-from jaxrig.bench.trials import Rounds
+from jaxrig.bench.trials import Entrant, Rounds, enter, twins, warn_of
 from jaxrig.config import arms
 from jaxrig.config.overrides import Overrides
 from jaxrig.errors import UsageError, say
@@ -131,7 +130,7 @@ def compare(site: Site, overrides: Overrides, script: tuple[str, ...]) -> BenchR
     rounds = Rounds(entrants, folder / "trials")
     field = _Field(rounds, started)
     with terminal.unblocked():
-        schedule.run(field, len(entrants), bench)
+        statistics.run(field, len(entrants), bench)
     rounds.discard_programs()
 
     left_out |= {entrants[arm].arm.name: _same_program(twin) for arm, twin in field.twins.items()}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxrig import paths
-from jaxrig.bench.entrants import Entrant
+from jaxrig.bench.trials import Entrant
 from jaxrig.config import secrets
 from jaxrig.errors import UsageError
 from jaxrig.folders import LOCK, read_record, refuse_foreign, take_lock

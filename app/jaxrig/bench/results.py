@@ -6,9 +6,8 @@ from dataclasses import replace
 from statistics import median
 
 from jaxrig.bench import losses, statistics
-from jaxrig.bench.entrants import Entrant
 from jaxrig.bench.statistics import Comparison
-from jaxrig.bench.trials import Trial, schedule_of
+from jaxrig.bench.trials import Entrant, Trial, schedule_of
 from jaxrig.config import secrets
 from jaxrig.config.baked import without_baked
 from jaxrig.config.overrides import command_line

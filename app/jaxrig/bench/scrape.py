@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxrig.bench import bars, figures
+from jaxrig.bench import figures
 from jaxrig.bench.figures import NUMBER, UNIT
 from jaxrig.config.schema import BenchConfig
 from jaxrig.errors import UsageError
@@ -162,7 +162,7 @@ class _Losses:
         again = f" of pass {self._restarts[name] + 1}" if self._restarts[name] else ""
         return f"{name} {step:.12g}{again}"
 
-    def add(self, text: str, line: str, bar: bars.Reading | None) -> None:
+    def add(self, text: str, line: str, bar: figures.Reading | None) -> None:
         value = figures.number(text)
         if value is None:
             return
@@ -184,7 +184,7 @@ class _Losses:
         return [place if place in known else f"#{next(order)}" for place in self._places]
 
 
-def _counter(line: str, bar: bars.Reading | None) -> tuple[str, float | None]:
+def _counter(line: str, bar: figures.Reading | None) -> tuple[str, float | None]:
     if bar:
         return "step", bar.count
     if match := _COUNTER.search(line) or _OF_TOTAL.search(line):
@@ -216,9 +216,9 @@ def scrape(log: Path, bench: BenchConfig) -> Printed:
     step_pattern, loss_pattern = patterns(bench)
     series: dict[tuple[str, str], list[float]] = defaultdict(list)
     own_times: list[float] = []
-    progress, training, held_out = bars.Bars(), _Losses(), _Losses()
+    progress, training, held_out = figures.Bars(), _Losses(), _Losses()
     for line in _lines(log):
-        bar = bars.read(line)
+        bar = figures.read(line)
         if bench.loss_pattern is None:
             loss = _built_in_loss(line)
         else:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxrig.bench import results, statistics
-from jaxrig.bench.entrants import Entrant, identity
-from jaxrig.bench.schedule import Schedule
-from jaxrig.bench.trials import Rounds
+from jaxrig.bench.statistics import Schedule
+from jaxrig.bench.trials import Entrant, Rounds, identity
 from jaxrig.cluster.peers import Peers
 from jaxrig.errors import say
 from jaxrig.hardware import catalog

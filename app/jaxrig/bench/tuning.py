@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 
 from jaxrig import paths
 from jaxrig.bench import folders
-from jaxrig.bench.entrants import enter, warn_of
 from jaxrig.bench.search import NOT_TRIED, Search
+from jaxrig.bench.trials import enter, warn_of
 from jaxrig.config import arms, presets
 from jaxrig.config import overrides as words
 from jaxrig.config.arms import Arm
