@@ -1,6 +1,7 @@
 """The result of `jaxrig explain` in words and rows, for the terminal and for the page."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,4 +108,6 @@ def show(result: Result, kernels: int = 10) -> None:
 
 
 def render(result: Mapping[str, Any]) -> str:
-    return page.render("explain.html", {**result, "arms": [], "versions": {}}, text=explain_text)
+    return page.render(
+        "explain.html", {**result, "arms": [], "versions": {}}, text=sys.modules[__name__]
+    )
