@@ -20,11 +20,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
-from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog, cuda
 from jaxrig.hardware.inventory import abilities
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import versions
 
 REPORT_FORMAT = 1
 ROOT = Path(__file__).resolve().parents[1]

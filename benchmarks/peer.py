@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from jaxrig.bench import statistics
-from jaxrig.report import units
+from jaxrig.util import units
 
 WARMUP, STEPS = 5, 30
 

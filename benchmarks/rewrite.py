@@ -18,7 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxrig.report import units, views
+from jaxrig.report import views
+from jaxrig.util import units
 
 OWN = Path(__file__).resolve().parent / "programs"
 NAMES = ("plain_gpt", "linen_gpt", "nnx_resnet")

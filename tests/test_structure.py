@@ -5,7 +5,7 @@ import graphlib
 
 from support import ROOT
 
-ORDER = """errors paths folders text versions report hardware config flags cluster rewrite rank data
+ORDER = """util report hardware config flags cluster rewrite rank data
 workload llama job launch plan trace bench commands cli __main__""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {

@@ -17,8 +17,8 @@ from jaxrig.commands.help import COMMANDS, USAGE, of_command
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import secrets
 from jaxrig.config.overrides import check_sweeps, merged, parse, with_paths_swept
-from jaxrig.errors import UsageError, closest, say, warn
 from jaxrig.rank import script
+from jaxrig.util.errors import UsageError, closest, say, warn
 
 # Hydra's other spellings. Its --config-dir adds a folder and its --config-path replaces one; here
 # jaxrig's own files always lie underneath, so the two are the same.

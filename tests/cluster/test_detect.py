@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxrig.cli import interpret
 from jaxrig.cluster.detect import detect, left_alone
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support import H100, config_of, free_port
 
 LAUNCH = config_of().launch

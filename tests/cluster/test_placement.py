@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jaxrig.cluster import launchers as cluster
 from jaxrig.cluster import slurm
 from jaxrig.cluster.placement import Member, place
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support import config_of
 
 LAUNCH = config_of().launch

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import command_line, grid, parse
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support import config_of
 
 

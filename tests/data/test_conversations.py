@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from jaxrig.data import chats as forms
 from jaxrig.data import corpus, packing
 from jaxrig.data.conversations import Chats
-from jaxrig.errors import UsageError
 from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.util.errors import UsageError
 from support import chats
 from support.tokenizer import write_tokenizer
 

@@ -16,7 +16,7 @@ from jaxrig.data.corpus import (
     prepare,
 )
 from jaxrig.data.packing import shuffled
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support import ROOT
 from support.tokenizer import write_tokenizer
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from jaxrig.data import documents, tokenizer
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support.tokenizer import write_tokenizer
 
 TEXTS = ["the cat sat", " on the mat\n", "東京 wrote  a document", "cat"]

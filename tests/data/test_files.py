@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxrig.data.files import select
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 def fill(folder, names):

@@ -15,7 +15,7 @@ from huggingface_hub import constants, file_download
 
 from jaxrig.data import hub
 from jaxrig.data.hub import fetch
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "onnx/config.json": b"[]"}

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from jaxrig.data import corpus, documents, records, stream
-from jaxrig.errors import UsageError, say
+from jaxrig.util.errors import UsageError, say
 from support import wait_for
 from support.tokenizer import write_tokenizer
 

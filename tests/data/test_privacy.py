@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxrig.data import corpus
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support.tokenizer import write_tokenizer
 
 TURNS = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrig.data import records
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 TEXTS = ['She wrote "à bientôt", twice;\nthen\t東京.', "NA", " 007 ", "one\u2028two\r\n"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrig.data.shards import token_shard
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 IDS = np.random.default_rng(0).integers(500, size=3000)
 

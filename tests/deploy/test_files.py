@@ -13,8 +13,8 @@ import psutil
 import pytest
 import yaml
 
-from jaxrig import paths
-from jaxrig.errors import UsageError
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 from support import ROOT, SMALL, clean_environ, free_port
 
 

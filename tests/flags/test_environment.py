@@ -10,11 +10,11 @@ import pytest
 from jaxrig.config import groups
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
-from jaxrig.errors import UsageError
 from jaxrig.flags import check, installed
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.settle import settle
 from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.util.errors import UsageError
 
 SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
 GATHER = "xla_gpu_all_gather_combine_threshold_bytes"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.errors import UsageError
 from jaxrig.flags.parse import parse, render
+from jaxrig.util.errors import UsageError
 
 BOTH = {"xla_a": "1", "xla_b": "x"}
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.errors import UsageError
 from jaxrig.flags.environment import Layer, merge
+from jaxrig.util.errors import UsageError
 
 FRACTION, PREALLOCATE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
 INTERFACE = socket.if_nameindex()[0][1]

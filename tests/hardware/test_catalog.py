@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog, inventory
 from jaxrig.hardware.catalog import CATALOG
+from jaxrig.util.errors import UsageError
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware import checks, cuda
 from jaxrig.hardware.inventory import Gpu, Inventory
+from jaxrig.util.errors import UsageError
 from support import H100
 
 B200 = "NVIDIA B200:10.0:179"

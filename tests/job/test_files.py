@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxrig.errors import UsageError
 from jaxrig.job import files
+from jaxrig.util.errors import UsageError
 from support import RANKS
 
 pytestmark = pytest.mark.processes

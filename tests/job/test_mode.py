@@ -4,8 +4,8 @@ import pytest
 
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import parse
-from jaxrig.errors import UsageError
 from jaxrig.plan import planner
+from jaxrig.util.errors import UsageError
 from support import H100, RANKS, stand_in
 
 PRINTS_ITS_RANK = "import jax\nprint('process', jax.process_index())\n"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxrig.errors import last_error
+from jaxrig.util.errors import last_error
 
 CHECK = "Check failed: size > 0 (0 vs. 0)"
 C_STACK = "*** Check failure stack trace: ***\n    @     0x7f3a2b1c  xla::gpu::Run()\n"

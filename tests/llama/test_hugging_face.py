@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.errors import UsageError
 from jaxrig.llama import config_json, pretrained
+from jaxrig.util.errors import UsageError
 from support import config_of, models
 
 TINY = config_of().model

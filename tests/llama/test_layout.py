@@ -3,8 +3,8 @@ import pytest
 from jaxrig.config import layout
 from jaxrig.config.layout import describe
 from jaxrig.config.sizing import layer_sizes
-from jaxrig.errors import UsageError
 from jaxrig.llama import choices, memory
+from jaxrig.util.errors import UsageError
 from support import config_of
 
 GIB = 2**30

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 from support import config_of
 
 # Traced and never compiled, since the newest JAX compiles for cuDNN only with a driver.

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware.catalog import CATALOG
 from jaxrig.plan.operations import Kernel, Start
 from jaxrig.plan.rates import Rates, load
+from jaxrig.util.errors import UsageError
 
 H100, MIB = CATALOG["h100"], 2**20
 MEASURED = {

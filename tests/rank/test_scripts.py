@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from jaxrig.errors import UsageError
 from jaxrig.rank import script
+from jaxrig.util.errors import UsageError
 
 pytestmark = pytest.mark.processes
 

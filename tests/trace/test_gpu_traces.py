@@ -10,13 +10,13 @@ from jaxrig import cli
 from jaxrig.bench.trials import enter
 from jaxrig.config import overrides
 from jaxrig.config.arms import Arm
-from jaxrig.errors import UsageError
 from jaxrig.flags.parse import parse
 from jaxrig.job.site import survey
 from jaxrig.trace import find, wire
 from jaxrig.trace.explanation import explain
 from jaxrig.trace.programs import Operation, kind_of
 from jaxrig.trace.reader import from_jaxlib
+from jaxrig.util.errors import UsageError
 from support.in_process import InProcess
 
 GEMM, FLASH = "nvjet_tst_128x256_64x4_2x1_v_bz_coopA_NNT", "cudnn_generated_fort_native_sdpa_sm90"

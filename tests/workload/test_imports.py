@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from jaxrig.versions import TESTED_JAX
+from jaxrig.util.versions import TESTED_JAX
 from support import ROOT
 
 ONE = "launch.processes=1"

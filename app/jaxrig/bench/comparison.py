@@ -4,13 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.bench import folders, results, statistics
 from jaxrig.bench.statistics import Comparison
 from jaxrig.bench.trials import Entrant, Rounds, enter, twins, warn_of
 from jaxrig.config import arms
 from jaxrig.config.overrides import Overrides
-from jaxrig.errors import UsageError, say
 from jaxrig.flags.environment import rule_facts
 from jaxrig.job import record
 from jaxrig.job.prepare import Job
@@ -18,6 +16,8 @@ from jaxrig.job.site import Site
 from jaxrig.launch import terminal
 from jaxrig.report import bench_text, page
 from jaxrig.report.bench_result import BenchResult
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say
 
 # FP8's casts cost time in proportion to a matmul's sides, and it saves in proportion to their
 # product. Every side must be about this long for an FP8 arm to be worth its trials.

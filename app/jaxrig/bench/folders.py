@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxrig import paths
 from jaxrig.bench.trials import Entrant
 from jaxrig.config import secrets
-from jaxrig.errors import UsageError
-from jaxrig.folders import LOCK, read_record, refuse_foreign, take_lock
 from jaxrig.job import record
 from jaxrig.job.site import Site
 from jaxrig.launch.launcher import shared_run_dir
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.folders import LOCK, read_record, refuse_foreign, take_lock
+from jaxrig.util.versions import versions
 
 SETUP_FORMAT = 1
 _CODE = (".py", ".so", ".yaml", ".yml", ".toml", ".gin", ".json", ".cfg", ".ini")

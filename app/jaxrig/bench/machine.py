@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.bench import folders, results
 from jaxrig.config import overrides as words
 from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import PRECISIONS
-from jaxrig.errors import say, warn
 from jaxrig.hardware.inventory import abilities
 from jaxrig.job import files, record
 from jaxrig.job.prepare import prepare
@@ -15,7 +13,9 @@ from jaxrig.job.site import Site
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch, shared_run_dir
 from jaxrig.report.bench_result import CeilingsResult
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.errors import say, warn
+from jaxrig.util.versions import versions
 
 CEILINGS = "jaxrig.bench.ceilings:measure"
 _FP8 = PRECISIONS["fp8"].dtype

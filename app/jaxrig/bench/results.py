@@ -14,7 +14,7 @@ from jaxrig.config.overrides import command_line
 from jaxrig.job import record
 from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.report.bench_result import ArmResult, BenchResult, Verdict
-from jaxrig.versions import versions
+from jaxrig.util.versions import versions
 
 BENCH_FORMAT = 1
 _NOT_FOR_A_RUN = ("bench.", "tune.", "run_dir", "profile")

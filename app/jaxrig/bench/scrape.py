@@ -15,7 +15,7 @@ from pathlib import Path
 from jaxrig.bench import figures
 from jaxrig.bench.figures import NUMBER, UNIT
 from jaxrig.config.schema import BenchConfig
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _MOST_LOSSES = 1000

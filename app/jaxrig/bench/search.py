@@ -10,10 +10,10 @@ from jaxrig.bench import results, statistics
 from jaxrig.bench.statistics import Schedule
 from jaxrig.bench.trials import Entrant, Rounds, identity
 from jaxrig.cluster.peers import Peers
-from jaxrig.errors import say
 from jaxrig.hardware import catalog
 from jaxrig.plan import planner
 from jaxrig.report.bench_result import BenchResult
+from jaxrig.util.errors import say
 
 NOT_TRIED = "not tried within tune.seconds"
 _SCREEN_SHARE = 1 / 3  # of the budget

@@ -10,23 +10,22 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.bench import folders, scrape, statistics
 from jaxrig.bench.losses import Curve
 from jaxrig.bench.statistics import Schedule
 from jaxrig.config.arms import Arm
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.flags.check import Setting
 from jaxrig.job.prepare import CACHE_SWITCH, CACHE_VARIABLE, Job, prepare
 from jaxrig.job.site import Site
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch
 from jaxrig.launch.supervisor import Outcome
-from jaxrig.paths import PROGRAMS_VARIABLE
 from jaxrig.plan import hlo, planner
-from jaxrig.report import units
 from jaxrig.report.bench_result import TimedBy
 from jaxrig.rewrite import record
+from jaxrig.util import paths, units
+from jaxrig.util.errors import UsageError, say, warn
+from jaxrig.util.paths import PROGRAMS_VARIABLE
 
 
 @dataclass(frozen=True)

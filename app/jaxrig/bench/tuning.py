@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from jaxrig import paths
 from jaxrig.bench import folders
 from jaxrig.bench.search import NOT_TRIED, Search
 from jaxrig.bench.trials import enter, warn_of
@@ -15,7 +14,6 @@ from jaxrig.config import arms, presets
 from jaxrig.config import overrides as words
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import Overrides
-from jaxrig.errors import UsageError, say
 from jaxrig.flags.environment import rule_facts
 from jaxrig.hardware import cuda
 from jaxrig.job import record
@@ -27,7 +25,9 @@ from jaxrig.plan import planner
 from jaxrig.plan.result import Plan
 from jaxrig.report import views
 from jaxrig.report.bench_result import TuneResult
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say
+from jaxrig.util.versions import versions
 
 TUNE_FORMAT = 1
 T = TypeVar("T")

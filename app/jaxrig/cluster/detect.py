@@ -14,8 +14,8 @@ from jaxrig.cluster.launchers import (
     parse_address,
 )
 from jaxrig.config.schema import MOST_DEVICES, MOST_DEVICES_PER_HOST, MOST_HOSTS, LaunchConfig
-from jaxrig.errors import UsageError
 from jaxrig.hardware.checks import Finding
+from jaxrig.util.errors import UsageError
 
 # One launcher often starts another (mpirun uses srun, which may run torchrun), and the variables
 # of both are then set. The innermost knows which process this is, so it is asked first.

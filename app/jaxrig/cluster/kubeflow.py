@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jaxrig.cluster.launchers import LEFT_OVER, Cluster, integer, one_per_host, parse_address
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 @dataclass(frozen=True)

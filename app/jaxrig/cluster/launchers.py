@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 DEFAULT_PORT = 29500
 LOOPBACK = "127.0.0.1"

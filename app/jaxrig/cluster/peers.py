@@ -8,7 +8,7 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _BEAT_SECONDS = 1.0
 _MAX_LINE_BYTES = 2**24

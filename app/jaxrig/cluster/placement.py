@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxrig.config.schema import MOST_DEVICES, MOST_DEVICES_PER_HOST, LaunchConfig
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 CPU_RANKS = 2
 

@@ -20,7 +20,7 @@ from typing import Any
 from jaxrig.cluster.launchers import LOOPBACK, Cluster, join_address
 from jaxrig.cluster.peers import Link, Peers
 from jaxrig.config.schema import LaunchConfig
-from jaxrig.errors import UsageError, say
+from jaxrig.util.errors import UsageError, say
 
 _ALL_IPV4, _ALL = "0.0.0.0", "::"
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxrig.cluster.launchers import LEFT_OVER, Cluster, one_per_host
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 HOSTS = "SM_HOSTS"  # ["algo-1","algo-2"]
 HOST = "SM_CURRENT_HOST"

@@ -17,7 +17,7 @@ from jaxrig.cluster.launchers import (
     job_port,
     one_per_host,
 )
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 RANK = "RANK"
 SIZE = "WORLD_SIZE"

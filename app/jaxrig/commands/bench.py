@@ -1,12 +1,12 @@
 """`jaxrig bench`: compare settings by running them."""
 
-from jaxrig import paths
 from jaxrig.bench import comparison, machine, trials
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import overrides as words
-from jaxrig.errors import UsageError, say
 from jaxrig.job.site import Site, joined
 from jaxrig.report import bench_text
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say
 
 
 def _ceilings(site: Site, invocation: Invocation) -> int:

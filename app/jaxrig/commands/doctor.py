@@ -5,10 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import Overrides, single
-from jaxrig.errors import UsageError, tell
 from jaxrig.hardware import checks, cuda
 from jaxrig.hardware.checks import Finding
 from jaxrig.job.prepare import prepare
@@ -16,7 +14,9 @@ from jaxrig.job.site import Site, check_runnable, hardware, joined, survey
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch
 from jaxrig.launch.supervisor import Outcome
-from jaxrig.versions import jaxlib_version
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, tell
+from jaxrig.util.versions import jaxlib_version
 
 COLLECTIVE = "jaxrig.bench.health:check"
 _COLLECTIVE_SECONDS = 180

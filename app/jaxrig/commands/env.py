@@ -2,15 +2,15 @@
 
 import shlex
 
-from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import secrets
 from jaxrig.config.overrides import single
-from jaxrig.errors import say, tell, warn
 from jaxrig.flags.parse import word
 from jaxrig.job import record
 from jaxrig.job.prepare import Job, prepare
 from jaxrig.job.site import announce, survey
+from jaxrig.util import paths
+from jaxrig.util.errors import say, tell, warn
 
 
 def _listing(job: Job) -> str:

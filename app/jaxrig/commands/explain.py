@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.job import files
 from jaxrig.report import explain_text
 from jaxrig.trace import find
 from jaxrig.trace.advice import CUDA_GRAPHS
 from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say, warn
 
 _SUMMARY_KERNELS = 5
 

@@ -3,8 +3,8 @@
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import single
-from jaxrig.errors import tell
 from jaxrig.llama.export import export
+from jaxrig.util.errors import tell
 
 
 def main(invocation: Invocation) -> int:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxrig import folders
 from jaxrig.commands import run
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import Override, Overrides, grid, merged, swept
-from jaxrig.errors import UsageError, say, tell, warn
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
+from jaxrig.util import folders
+from jaxrig.util.errors import UsageError, say, tell, warn
 
 _LONGEST_FOLDER = 80
 _STOPPED = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}

@@ -2,16 +2,16 @@
 
 import os
 
-from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import arms
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.hardware import cuda
 from jaxrig.job import files
 from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
 from jaxrig.report import page, plan_text
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say, warn
+from jaxrig.util.versions import versions
 
 PLAN_FORMAT = 1
 _ESTIMATED = (

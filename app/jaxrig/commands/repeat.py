@@ -12,12 +12,12 @@ from typing import Any
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import secrets
 from jaxrig.config.overrides import grid
-from jaxrig.errors import UsageError
 from jaxrig.flags.parse import parse
 from jaxrig.flags.variables import CHECKED
 from jaxrig.job import files
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
+from jaxrig.util.errors import UsageError
 
 _OF_THE_HOST = ("JAX_PLATFORMS", "JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE")
 

@@ -7,10 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import single
-from jaxrig.errors import say, tell, warn
 from jaxrig.job import cautions, files, preflight, record
 from jaxrig.job.prepare import Job, prepare
 from jaxrig.job.site import Site, joined
@@ -18,7 +16,8 @@ from jaxrig.launch import failure, terminal
 from jaxrig.launch.launcher import launch, shared_run_dir
 from jaxrig.launch.progress import Progress, describe_rates
 from jaxrig.launch.supervisor import Outcome
-from jaxrig.report import units
+from jaxrig.util import paths, units
+from jaxrig.util.errors import say, tell, warn
 
 TRAIN = "jaxrig.workload.loop:train"
 

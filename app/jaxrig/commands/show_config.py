@@ -10,8 +10,8 @@ from jaxrig.config.arms import Arm
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import single, value_of
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError, closest
 from jaxrig.job.site import survey
+from jaxrig.util.errors import UsageError, closest
 
 
 def _composed(invocation: Invocation) -> Config:

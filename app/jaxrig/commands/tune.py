@@ -2,18 +2,18 @@
 
 import os
 
-from jaxrig import paths
 from jaxrig.bench import trials, tuning
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import overrides as words
 from jaxrig.config.arms import Arm
-from jaxrig.errors import say
 from jaxrig.job import files
 from jaxrig.job.site import joined
 from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
 from jaxrig.report import bench_text
 from jaxrig.report.bench_result import TuneResult
+from jaxrig.util import paths
+from jaxrig.util.errors import say
 
 
 def _show(result: TuneResult, invocation: Invocation) -> None:

@@ -19,7 +19,7 @@ from jaxrig.config import overrides as words
 from jaxrig.config.baked import without_baked
 from jaxrig.config.compose import chosen
 from jaxrig.config.overrides import ENV_PREFIX, FLAG_PREFIX, Override, Overrides
-from jaxrig.errors import UsageError, closest
+from jaxrig.util.errors import UsageError, closest
 
 
 def holds(when: Mapping[str, Any], known: Mapping[str, Any], origin: str) -> bool:

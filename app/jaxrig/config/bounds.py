@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 def at_most(ceiling: int, section: str, owner: object, *names: str) -> None:

@@ -31,7 +31,7 @@ from jaxrig.config.overrides import (
     value_of,
 )
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError, closest
+from jaxrig.util.errors import UsageError, closest
 
 PRESET_FORMAT = 1
 PRETRAINED = "pretrained"  # the model option that model.pretrained stands for

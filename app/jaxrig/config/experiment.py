@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.config import groups, secrets, user_yaml
 from jaxrig.config.overrides import Filed, Override, Overrides, escaped, merged, spelt
 from jaxrig.config.preset_source import check_includes
-from jaxrig.errors import UsageError, closest
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, closest
 
 RUN_CONFIG = "config.yaml"
 # A run writes the first where a user's own file has the usual name.

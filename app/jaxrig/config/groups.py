@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from jaxrig import paths
 from jaxrig.config.overrides import spelt
-from jaxrig.errors import UsageError, closest
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, closest
 
 GROUPS = ("gpu", "xla", "nccl", "precision", "model", "parallel", "workload", "rewrite")
 COMBINED = ("rewrite",)  # a list of options merges into one

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jaxrig.config.schema import AXES, Config, ParallelConfig
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 MICROBATCHES_PER_STAGE = 4  # leaves a bubble of under a fifth of the step
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxrig.config.bounds import at_least, at_most, one_of
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

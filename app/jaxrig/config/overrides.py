@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxrig.config import secrets
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _WORD = re.compile(r"(\+\+|\+|~)?([\w.@/-]+)(?:=(.*))?", re.DOTALL)
 _CHOICE = re.compile(r"choice\((.*)\)", re.DOTALL)

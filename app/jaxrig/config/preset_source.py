@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from jaxrig.config import user_yaml
 from jaxrig.config.overrides import MOST_NESTING, spelt
 from jaxrig.config.user_yaml import MOST_REFERENCES
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 MOST_INCLUDES = 256  # files behind one option, each counted as often as it is included
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^${}:,\s]*)")

@@ -7,14 +7,14 @@ from typing import Any
 
 import yaml
 
-from jaxrig import paths
 from jaxrig.config import groups, secrets
 from jaxrig.config.compose import PRESET_FORMAT
 from jaxrig.config.overrides import Override, escaped
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
 from jaxrig.hardware.inventory import Shape
-from jaxrig.versions import jaxlib_version
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import jaxlib_version
 
 
 def tuned_for(config: Config, shape: Shape, model: str) -> dict[str, Any]:

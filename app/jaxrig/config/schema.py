@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxrig.config.bounds import at_least, at_most, one_of
 from jaxrig.config.model import LoraConfig, ModelConfig
-from jaxrig.errors import UsageError
-from jaxrig.paths import refuse_url
+from jaxrig.util.errors import UsageError
+from jaxrig.util.paths import refuse_url
 
 
 @dataclass(frozen=True)

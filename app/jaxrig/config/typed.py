@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from jaxrig.errors import UsageError, closest
+from jaxrig.util.errors import UsageError, closest
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from jaxrig.config.overrides import MOST_NESTING, TEXT_KEYS, spelt
-from jaxrig.errors import UsageError
-from jaxrig.text import decode
+from jaxrig.util.errors import UsageError
+from jaxrig.util.text import decode
 
 # Both are counted with every alias written out: ten short lines can stand for a billion values.
 MOST_VALUES = 10_000

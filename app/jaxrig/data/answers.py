@@ -21,12 +21,12 @@ import numpy as np
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jaxrig import text
 from jaxrig.config.schema import Config
 from jaxrig.data import hub, tokenizer
 from jaxrig.data.chats import ASSISTANT, Chat
 from jaxrig.data.tokenizer import Subwords
-from jaxrig.errors import UsageError
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError
 
 _MORE = "additional_chat_templates"
 _DEFAULT, _FOR_TOOLS = "default", "tool_use"

@@ -20,9 +20,9 @@ import numpy as np
 from jaxrig.config.schema import Config
 from jaxrig.data import chats, documents, tokenizer
 from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
-from jaxrig.errors import UsageError, say
-from jaxrig.folders import read_record, stamps
-from jaxrig.paths import write_json
+from jaxrig.util.errors import UsageError, say
+from jaxrig.util.folders import read_record, stamps
+from jaxrig.util.paths import write_json
 
 FORMAT = 1
 DTYPE = np.dtype("<u4")

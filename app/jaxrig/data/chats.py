@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from jaxrig.config.schema import DataConfig
 from jaxrig.data import records
-from jaxrig.errors import UsageError, closest
-from jaxrig.text import open_text
+from jaxrig.util.errors import UsageError, closest
+from jaxrig.util.text import open_text
 
 LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))

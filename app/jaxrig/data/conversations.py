@@ -20,7 +20,7 @@ from jaxrig.data.packing import ORDERS
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _HASHES = 2**32
 _TOO_LONG = "conversations longer than a row, which are left out"

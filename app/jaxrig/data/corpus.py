@@ -21,7 +21,7 @@ from jaxrig.data.packing import ORDERS
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
-from jaxrig.errors import UsageError, say, warn
+from jaxrig.util.errors import UsageError, say, warn
 
 __all__ = ["Corpus", "Files", "Rows", "Shard", "Synthetic", "Windows"]
 __all__ += ["has_validation", "identity", "open_corpus", "open_validation", "prepare"]

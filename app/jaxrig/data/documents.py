@@ -21,15 +21,22 @@ from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
-from jaxrig import text
 from jaxrig.config.schema import Config
 from jaxrig.data import tokenizer
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece
-from jaxrig.errors import UsageError, say, warn
-from jaxrig.folders import only_one, read_record, stamps
-from jaxrig.paths import OTHERS, PRIVATE_FILE, make_private, private_dir, writable_dir, write_json
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError, say, warn
+from jaxrig.util.folders import only_one, read_record, stamps
+from jaxrig.util.paths import (
+    OTHERS,
+    PRIVATE_FILE,
+    make_private,
+    private_dir,
+    writable_dir,
+    write_json,
+)
 
 FORMAT = 1  # raise it when the same files would give other tokens
 _PIECE_CHARS = 1 << 14

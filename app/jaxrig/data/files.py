@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxrig import text
 from jaxrig.config.schema import DataConfig
 from jaxrig.data import chats, records, splits
-from jaxrig.errors import UsageError
-from jaxrig.folders import read_record
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError
+from jaxrig.util.folders import read_record
 
 TOKENS, TEXT = "tokens", "text"
 OTHER = "other"  # source code and the like: it is text, unless it lies beside a dataset

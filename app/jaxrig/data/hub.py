@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError, closest
-from jaxrig.folders import read_record
-from jaxrig.paths import cache_dir
+from jaxrig.util.errors import UsageError, closest
+from jaxrig.util.folders import read_record
+from jaxrig.util.paths import cache_dir
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRY_LATER = (429, 500, 502, 503, 504)

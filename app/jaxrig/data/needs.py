@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 def library(module: str, purpose: str) -> Any:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError, closest
-from jaxrig.text import BLOCK, head, open_bytes, open_text
+from jaxrig.util.errors import UsageError, closest
+from jaxrig.util.text import BLOCK, head, open_bytes, open_text
 
 DEFAULT_FIELD = "text"
 MOST_CHARACTERS = 1 << 27  # of one record, which is held in memory whole; a long novel has 2**22

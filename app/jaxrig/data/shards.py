@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig import text
-from jaxrig.errors import UsageError
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError
 
 _MARKS = {
     rb"LITPKDS": "a header of lit-gpt's packed datasets",

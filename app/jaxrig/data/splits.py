@@ -12,8 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrig import text
-from jaxrig.errors import UsageError
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError
 
 _HELD_BACK = frozenset({"val", "valid", "validation", "dev", "eval", "test"})
 _TRAINING = frozenset({"train", "training"})

@@ -19,12 +19,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrig import text
 from jaxrig.config.schema import Config
 from jaxrig.data import documents, files, tokenizer
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard, spread, token_shard
-from jaxrig.errors import UsageError
+from jaxrig.util import text
+from jaxrig.util.errors import UsageError
 
 MOST_OPEN = 256  # of a stream's files; a process may commonly have 1,024
 _SAMPLE_BLOCKS, _SAMPLE_BYTES = 4, 4096

@@ -19,8 +19,8 @@ import numpy as np
 from jaxrig.config.schema import Config
 from jaxrig.data import hub
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError
-from jaxrig.paths import private_dir, writable_dir, write_text
+from jaxrig.util.errors import UsageError
+from jaxrig.util.paths import private_dir, writable_dir, write_text
 
 _NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order that gives their ids
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from fractions import Fraction
 
-from jaxrig.errors import UsageError
 from jaxrig.flags import installed
 from jaxrig.flags.parse import word
-from jaxrig.versions import jaxlib_version
+from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import jaxlib_version
 
 TRUE, FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")

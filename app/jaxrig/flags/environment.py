@@ -11,11 +11,11 @@ from jaxrig.config.baked import without_baked
 from jaxrig.config.layout import axis_sizes
 from jaxrig.config.schema import Config, Option
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
 from jaxrig.flags import installed, variables
 from jaxrig.flags.check import OLDER_NAMES, Setting, Source, check, modernize
 from jaxrig.flags.parse import lost_entries, parse, render
 from jaxrig.hardware.inventory import Shape
+from jaxrig.util.errors import UsageError
 
 USER_ENVIRONMENT = "your environment"
 COMMAND_LINE = "the command line"

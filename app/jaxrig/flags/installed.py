@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from jaxrig.errors import UsageError
-from jaxrig.paths import cache_dir, write_json
-from jaxrig.versions import jaxlib_dir
+from jaxrig.util.errors import UsageError
+from jaxrig.util.paths import cache_dir, write_json
+from jaxrig.util.versions import jaxlib_dir
 
 ACCEPTED, UNKNOWN, BAD_VALUE = "accepted", "unknown", "bad value"
 

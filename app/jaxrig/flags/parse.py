@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrig.errors import UsageError
-from jaxrig.text import decode
+from jaxrig.util.errors import UsageError
+from jaxrig.util.text import decode
 
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
 _PLAIN = str.maketrans(

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from jaxrig.config import secrets
-from jaxrig.errors import UsageError
 from jaxrig.flags.check import FALSE, TRUE, Setting, whole_number
+from jaxrig.util.errors import UsageError
 
 MEMORY_FRACTION, OLD_MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # with it, a fraction above 1 spills to the host

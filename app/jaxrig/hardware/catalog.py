@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from jaxrig import paths
-from jaxrig.errors import UsageError, closest
 from jaxrig.hardware import inventory
 from jaxrig.hardware.inventory import VGPU_NAME
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, closest
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 _UNITS = {"": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "MB": 1e6, "GB": 1e9, "TB": 1e12}

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware.checks import Finding
 from jaxrig.hardware.inventory import OLDEST_DRIVER, Inventory
+from jaxrig.util.errors import UsageError
 
 NO_FABRIC_MANAGER = (
     "on a host with NVSwitch, start nvidia-fabricmanager, in the driver's own version"

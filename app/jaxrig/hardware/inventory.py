@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import pynvml
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware.inventory import OLDEST_DRIVER, Gpu, Inventory
+from jaxrig.util.errors import UsageError
 
 _MASK_BITS = 64
 _REMEDIES = {

@@ -17,15 +17,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.config import secrets
 from jaxrig.config.baked import without_baked
 from jaxrig.config.overrides import Overrides, value_of
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
-from jaxrig.errors import UsageError, last_error
 from jaxrig.llama.choices import keeping
 from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, last_error
 
 
 class _Unsized(Sizing):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import yaml
 
-from jaxrig import paths
-from jaxrig.errors import warn
-from jaxrig.folders import read_record, refuse_foreign
+from jaxrig.util import paths
+from jaxrig.util.errors import warn
+from jaxrig.util.folders import read_record, refuse_foreign
 
 # The keys that every version of jaxrig has written to each file.
 _OUR_KEYS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrig.config import secrets
 from jaxrig.job.prepare import Job
-from jaxrig.versions import versions
+from jaxrig.util.versions import versions
 
 # What may rightly differ from host to host.
 _PER_HOST = (

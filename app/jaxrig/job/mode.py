@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
 from jaxrig.job import sources
+from jaxrig.util.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.cluster.peers import agree
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
 from jaxrig.job.describe import workload_sizing
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import checkpoint_folder
 
 _DEFAULT_FOLDER = "checkpoints"

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from jaxrig import paths
 from jaxrig.cluster.placement import Placement, place
 from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
 from jaxrig.flags.check import Setting
 from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
@@ -16,6 +14,8 @@ from jaxrig.job import cautions, mode
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
 from jaxrig.job.site import Site
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 
 CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 CACHE_SWITCH = "JAX_ENABLE_COMPILATION_CACHE"

@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from jaxrig import paths
 from jaxrig.config import layout, secrets
 from jaxrig.config.model import adapters, count
 from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site
-from jaxrig.versions import versions
+from jaxrig.util import paths
+from jaxrig.util.versions import versions
 
 
 def hardware(site: Site, job: Job) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from functools import cache, partial
 from jaxrig.config import layout, presets
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import ASSUMED_LAYER_PARAMETERS, Memory, Sizing, layer_sizes
-from jaxrig.errors import UsageError
 from jaxrig.flags.check import Source
 from jaxrig.flags.environment import Environment, layers, merge, own_memory_fraction, rule_facts
 from jaxrig.hardware import nccl
 from jaxrig.hardware.inventory import Shape, abilities
 from jaxrig.job import rewrites
-from jaxrig.versions import untested_jax
+from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import untested_jax
 
 
 def _with_accumulation(config: Config) -> Config:

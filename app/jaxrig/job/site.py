@@ -14,10 +14,10 @@ from jaxrig.config import groups
 from jaxrig.config.compose import chosen, compose
 from jaxrig.config.overrides import Overrides, value_of
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.hardware import catalog, cuda, nvml
 from jaxrig.hardware.checks import Finding
 from jaxrig.hardware.inventory import Inventory, usable
+from jaxrig.util.errors import UsageError, say, warn
 
 PLATFORM_VARIABLE = "JAXRIG_PLATFORM"  # Compose sets it: gpu never falls back, cpu never looks
 _ASSUMED_MEMORY_BYTES = 80 * 2**30

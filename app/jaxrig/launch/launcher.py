@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from jaxrig import folders, paths
 from jaxrig.cluster import rendezvous
 from jaxrig.cluster.launchers import LOOPBACK
 from jaxrig.cluster.peers import agree
@@ -14,6 +13,7 @@ from jaxrig.job.ranks import rank_environ, rank_specs
 from jaxrig.job.site import Site
 from jaxrig.launch.failure import Failure
 from jaxrig.launch.supervisor import OnEvent, Outcome, Supervisor
+from jaxrig.util import folders, paths
 
 _RESULTS = {
     "bench": ("setup.json", "bench.json", "bench.csv", "bench.html"),

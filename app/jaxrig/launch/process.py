@@ -15,10 +15,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxrig.errors import last_error, of_signal
 from jaxrig.launch.failure import Failure
 from jaxrig.rank.channel import Event, Failed, Reports
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util.errors import last_error, of_signal
 
 CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16

@@ -9,14 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
-from jaxrig.errors import say
 from jaxrig.hardware import catalog
 from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.launch.supervisor import Outcome
-from jaxrig.report import units
 from jaxrig.rewrite import record
+from jaxrig.util import paths, units
+from jaxrig.util.errors import say
 
 FOLDER = "tensorboard"
 _FLUSH_SECONDS = 5

@@ -11,12 +11,12 @@ from typing import Any
 
 from jaxrig.cluster.peers import Peers
 from jaxrig.config.schema import LaunchConfig
-from jaxrig.errors import say
 from jaxrig.launch import terminal
 from jaxrig.launch.failure import Failure
 from jaxrig.launch.process import Guardian, Rank
 from jaxrig.rank.channel import STACK_SIGNAL, Event, Reports
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util.errors import say
 
 FROZEN_SECONDS = 60  # below the 100 s after which JAX would end the job without naming the cause
 

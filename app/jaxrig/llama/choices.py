@@ -10,9 +10,9 @@ from jaxrig.config import layout
 from jaxrig.config.model import KEEPABLE, REMAT_SETS, ModelConfig
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import MEMORY_FRACTION, Memory
-from jaxrig.errors import UsageError
 from jaxrig.hardware.inventory import abilities
 from jaxrig.llama import memory
+from jaxrig.util.errors import UsageError
 
 # Shares of a GPU's memory.
 ROOMY_FRACTION = 0.8  # conf/xla/unrolled.yaml lets JAX take more than this where it is needed

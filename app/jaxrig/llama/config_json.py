@@ -13,7 +13,7 @@ from jaxrig.config import typed
 from jaxrig.config.model import ModelConfig, RopeScaling
 from jaxrig.config.schema import PRECISIONS
 from jaxrig.data import hub
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 CONFIG = "config.json"
 # By model_type: the class that Transformers builds, and what that assumes of a key left out.

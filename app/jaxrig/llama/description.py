@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.config.model import ModelConfig
 from jaxrig.data import tokenizer
-from jaxrig.errors import UsageError
 from jaxrig.llama import config_json
 from jaxrig.llama.pretrained import GENERATION
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 
 _AS_IT_IS = "PreTrainedTokenizerFast"  # both versions take tokenizer.json unchanged for this class
 

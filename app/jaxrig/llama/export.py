@@ -17,15 +17,14 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
 import tensorstore
 
-from jaxrig import paths
 from jaxrig.config.model import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.config.schema import PRECISIONS, Config
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError, say
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
-from jaxrig.report import units
+from jaxrig.util import paths, units
+from jaxrig.util.errors import UsageError, say
 from jaxrig.workload import checkpoint_folder
 from jaxrig.workload.checkpoint_folder import DATA, STATE
 

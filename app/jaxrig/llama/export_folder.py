@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrig import folders, paths
-from jaxrig.errors import UsageError
-from jaxrig.folders import read_record, refuse_foreign
 from jaxrig.llama import config_json, peft
 from jaxrig.llama.pretrained import INDEX, digest_of
+from jaxrig.util import folders, paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.folders import read_record, refuse_foreign
 from jaxrig.workload import checkpoint_folder
 
 EXPORT_FORMAT = 1

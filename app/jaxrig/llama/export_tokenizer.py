@@ -9,10 +9,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.data import tokenizer
-from jaxrig.errors import UsageError
-from jaxrig.folders import read_record
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.folders import read_record
 
 _AS_IT_IS = "PreTrainedTokenizerFast"
 _SETTINGS = "tokenizer_config.json"

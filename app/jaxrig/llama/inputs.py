@@ -25,8 +25,8 @@ from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.data import corpus
 from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.llama import config_json, pretrained, resume
+from jaxrig.util.errors import UsageError, say, warn
 from jaxrig.workload import checkpoint_folder
 
 INPUTS_FORMAT = 2

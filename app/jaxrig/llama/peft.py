@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxrig.config.model import LoraConfig, ModelConfig, parameters
-from jaxrig.errors import UsageError
 from jaxrig.llama.pretrained import Weights
+from jaxrig.util.errors import UsageError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

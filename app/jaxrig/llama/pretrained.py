@@ -10,13 +10,13 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
 
-from jaxrig import paths
 from jaxrig.config.model import EMBEDDING, HEAD, ModelConfig, Parameter, parameters
 from jaxrig.data import hub
 from jaxrig.data.needs import library
-from jaxrig.errors import UsageError
-from jaxrig.folders import read_record, stamps
 from jaxrig.llama import config_json
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
+from jaxrig.util.folders import read_record, stamps
 
 KEY = "model.pretrained"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _FILES = ("data.path", "data.validation", "data.tokenizer", "data.chat_template")
 _OF_THE_RUN = (

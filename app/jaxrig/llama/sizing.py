@@ -12,9 +12,9 @@ from jaxrig.config.layout import Misfit
 from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
-from jaxrig.errors import UsageError
 from jaxrig.llama import choices, config_json, memory
-from jaxrig.report import units
+from jaxrig.util import units
+from jaxrig.util.errors import UsageError
 
 _PRETRAINED = "pretrained"  # the option of the model group that model.pretrained chooses
 

@@ -14,9 +14,9 @@ from jaxrig.config.schema import Config
 from jaxrig.data import files
 from jaxrig.data.conversations import Chats
 from jaxrig.data.stream import Stream
-from jaxrig.errors import UsageError
 from jaxrig.llama import resume
 from jaxrig.llama.resume import BATCH, LENGTH, is_given
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import checkpoint_folder
 
 _FEWEST_STEPS = 20

@@ -19,8 +19,8 @@ from jaxrig.plan.rates import KERNEL_SECONDS, Rates, precision_of
 from jaxrig.plan.result import Estimate, Plan
 from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
-from jaxrig.report import units
 from jaxrig.report.advice import Advice
+from jaxrig.util import units
 
 MIB = 2**20
 _LARGE_MATMUL_FLOPS = 1e9

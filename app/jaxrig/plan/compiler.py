@@ -20,13 +20,13 @@ from typing import Any
 import psutil  # type: ignore[import-untyped, unused-ignore]
 
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError, last_error, of_signal
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
 from jaxrig.plan.rates import Ceilings
 from jaxrig.rank.spec import RankSpec
-from jaxrig.report import units
 from jaxrig.rewrite.settings import Settings
+from jaxrig.util import units
+from jaxrig.util.errors import UsageError, last_error, of_signal
 
 _PR_SET_PDEATHSIG = 1
 _CGROUP_FILES = (  # (limit, use), in versions 2 and 1

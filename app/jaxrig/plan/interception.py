@@ -20,12 +20,12 @@ import jax
 from jax._src import distributed, sharding_impls, source_info_util, xla_bridge
 from jax._src.interpreters import mlir, pxla
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
 from jaxrig.plan import cudnn, stand_ins, traced
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.rewrite import aside
+from jaxrig.util.errors import UsageError
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _MOST_CPU_FLOPS = 2e10  # a program before the step that needs more is skipped

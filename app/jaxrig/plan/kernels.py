@@ -4,11 +4,12 @@ import argparse
 import re
 from pathlib import Path
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog
 from jaxrig.plan import estimate, hlo, operations
 from jaxrig.plan.rates import Rates
-from jaxrig.report import units, views
+from jaxrig.report import views
+from jaxrig.util import units
+from jaxrig.util.errors import UsageError
 
 
 def main() -> None:

@@ -11,14 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from jaxrig import paths
 from jaxrig.config import layout, sizing
 from jaxrig.config.arms import Arm
 from jaxrig.config.compose import chosen, compose
 from jaxrig.config.overrides import value_of
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError, say
 from jaxrig.flags.check import Source
 from jaxrig.flags.environment import MEMORY_FRACTION, Environment
 from jaxrig.flags.parse import render
@@ -31,7 +29,9 @@ from jaxrig.job.settle import settle
 from jaxrig.plan import advice, compiler, rates
 from jaxrig.plan.result import Plan
 from jaxrig.rank.spec import RankSpec
-from jaxrig.versions import jaxlib_version
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, say
+from jaxrig.util.versions import jaxlib_version
 
 _MOST_COMPILERS = 4
 _MOST_FRACTION = 0.92  # NCCL and the CUDA context need the rest

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrig import paths
 from jaxrig.plan import advice, cudnn, estimate, hlo, memory, operations, reading
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
 from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
+from jaxrig.util import paths
 
 
 def _rewriting(request: Request, rewrites: dict[str, Any] | None) -> Rewriting | None:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig.errors import UsageError
 from jaxrig.hardware import catalog
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.plan.operations import TRANSFERS, Kernel, Start
+from jaxrig.util.errors import UsageError
 
 # The best single matmul, as a share of the data sheet's peak: in 16 bits or more, and in 8.
 # By compute capability. Ampere is not held back by its power limit, as later GPUs are.

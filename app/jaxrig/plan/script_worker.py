@@ -17,13 +17,13 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxrig import paths
-from jaxrig.errors import UsageError, last_error
 from jaxrig.flags.parse import parse
 from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import jax_hooks, script, script_environ
 from jaxrig.rewrite.process import Rewrites
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError, last_error
 
 if TYPE_CHECKING:
     from jaxrig.plan.interception import Step, Watch

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from jaxrig import paths
-from jaxrig.errors import UsageError
 from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.rewrite.process import Rewrites
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import protocol
 
 

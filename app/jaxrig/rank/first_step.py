@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig.errors import UsageError, warn
 from jaxrig.rank import internals
 from jaxrig.rank.spec import RankSpec
 from jaxrig.rewrite import batch, dispatch
+from jaxrig.util.errors import UsageError, warn
 
 Refuse = Callable[[UsageError], None]  # ends the rank; the script might catch what is raised
 _FOREVER_MILLISECONDS = 24 * 3600 * 1000  # the launcher watches the ranks

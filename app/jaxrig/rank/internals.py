@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 NEEDED = {
     "jax._src.xla_bridge:backends": "to act when the backend starts, for which JAX has no hook",

@@ -15,10 +15,10 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from typing import Any
 
-from jaxrig.errors import UsageError, say, warn
 from jaxrig.rank import channel, internals
 from jaxrig.rank.script_environ import GPUS
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util.errors import UsageError, say, warn
 
 _FOREVER_SECONDS = 30 * 24 * 3600  # the launcher watches the ranks, and can say more than JAX
 _VISIBLE_GPUS = "jax_cuda_visible_devices"

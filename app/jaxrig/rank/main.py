@@ -14,11 +14,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxrig import versions
-from jaxrig.errors import UsageError
 from jaxrig.rank import channel, ending, jax_hooks, script, script_environ
 from jaxrig.rank.channel import FailureKind
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util import versions
+from jaxrig.util.errors import UsageError
 
 _HANDLER_SECONDS = 2
 _HEARING_SECONDS = 1

@@ -19,8 +19,8 @@ from typing import Any
 
 import jax
 
-from jaxrig import paths
-from jaxrig.errors import warn
+from jaxrig.util import paths
+from jaxrig.util.errors import warn
 
 STEPS = 6  # `explain` reads from one step's start to the next, and ranks start the first apart
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"

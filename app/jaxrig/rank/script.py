@@ -8,7 +8,7 @@ import types
 import zipimport
 from importlib.machinery import SourceFileLoader
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 _SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")

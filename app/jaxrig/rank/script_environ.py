@@ -9,9 +9,9 @@ import os
 from collections.abc import MutableMapping
 from typing import Any
 
-from jaxrig.errors import warn
 from jaxrig.rank import channel
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util.errors import warn
 
 _SCRIPT = "the script"
 GPUS = "CUDA_VISIBLE_DEVICES"

@@ -5,9 +5,10 @@ import io
 from collections import defaultdict
 from typing import Any
 
-from jaxrig.errors import tell
-from jaxrig.report import units, views
+from jaxrig.report import views
 from jaxrig.report.bench_result import ArmResult, BenchResult, CeilingsResult, TuneResult
+from jaxrig.util import units
+from jaxrig.util.errors import tell
 
 _COLUMNS = ("name", "verdict", "step_seconds", "speedup", "compile_seconds", "peak_bytes", "cause")
 

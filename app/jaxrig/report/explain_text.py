@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrig.report import advice, page, units, views
+from jaxrig.report import advice, page, views
+from jaxrig.util import units
 
 LABELS = {
     "matmul": "matmul",

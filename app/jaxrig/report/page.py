@@ -4,7 +4,8 @@ from typing import Any
 
 import jinja2
 
-from jaxrig.report import units, views
+from jaxrig.report import views
+from jaxrig.util import units
 
 
 def render(template: str, result: dict[str, Any], **more: Any) -> str:

@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
-from jaxrig.errors import tell
 from jaxrig.report import views
+from jaxrig.util.errors import tell
 
 _MOST_ROWS = 8
 

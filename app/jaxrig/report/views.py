@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxrig.errors import printable
-from jaxrig.report import advice, units
+from jaxrig.report import advice
+from jaxrig.util import units
+from jaxrig.util.errors import printable
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

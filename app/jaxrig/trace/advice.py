@@ -4,12 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxrig.report import units
 from jaxrig.report.advice import Advice
 from jaxrig.trace.programs import is_fused_attention
 from jaxrig.trace.reader import Work
 from jaxrig.trace.remedies import OF_ANY_TRACE, Remedies
 from jaxrig.trace.timing import Timing
+from jaxrig.util import units
 
 _LARGE = 0.2  # of a step. Idle time and the ranks' differences are noisy, so they must reach this
 _NOTABLE = 0.1

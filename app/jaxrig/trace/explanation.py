@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from jaxrig.errors import UsageError, warn
 from jaxrig.hardware import catalog
 from jaxrig.job import files
-from jaxrig.paths import STEP_TEXT
 from jaxrig.report.advice import Advice
 from jaxrig.trace import advice, find, reader, remedies, wire
 from jaxrig.trace.programs import PROGRAMS
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
+from jaxrig.util.errors import UsageError, warn
+from jaxrig.util.paths import STEP_TEXT
 
 
 class Estimated(TypedDict):

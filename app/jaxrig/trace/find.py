@@ -8,9 +8,9 @@ import json
 import re
 from pathlib import Path
 
-from jaxrig.errors import UsageError
 from jaxrig.job import files
 from jaxrig.trace.reader import REMEDY
+from jaxrig.util.errors import UsageError
 
 _SUFFIX = ".xplane.pb"
 _FOR_VIEWERS = ".trace.json.gz"

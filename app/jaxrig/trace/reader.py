@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxrig.errors import UsageError
-from jaxrig.report import units
 from jaxrig.trace import wire
 from jaxrig.trace.programs import PROGRAMS, Operation, Programs, kind_of
+from jaxrig.util import units
+from jaxrig.util.errors import UsageError
 
 Row = TypeVar("Row", bound=tuple[float, float, Any])
 

@@ -22,10 +22,10 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from jaxrig import folders, paths
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
+from jaxrig.util import folders, paths
+from jaxrig.util.errors import UsageError
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "jaxrig.json"

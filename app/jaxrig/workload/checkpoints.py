@@ -31,8 +31,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
 from jaxrig.rank.channel import Fatal
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import checkpoint_folder, protocol
 from jaxrig.workload.checkpoint_folder import DATA, STATE
 from jaxrig.workload.inputs import Inputs, fix

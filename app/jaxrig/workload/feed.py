@@ -15,8 +15,8 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from jaxrig.errors import UsageError
 from jaxrig.rank import internals
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import protocol
 
 AHEAD = 2  # batches prepared, and steps dispatched, before they are needed

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 _PER_HOST = "folder"  # hosts may keep the same files in different places
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxrig import paths
 from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
+from jaxrig.util import paths
 from jaxrig.workload import protocol
 
 

@@ -15,11 +15,11 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from jaxrig import paths
 from jaxrig.config.schema import Config
-from jaxrig.errors import UsageError
 from jaxrig.rank import channel, ending, profiler
 from jaxrig.rank.spec import RankSpec
+from jaxrig.util import paths
+from jaxrig.util.errors import UsageError
 from jaxrig.workload import actions, checkpoint_folder, feed, inputs, protocol
 from jaxrig.workload.actions import Action
 from jaxrig.workload.programs import CompileClock, Programs

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils, serialize_executable
 
-from jaxrig import paths
+from jaxrig.util import paths
 
 _EVENTS = "/jax/core/compile/"
 

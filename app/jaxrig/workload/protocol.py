@@ -12,12 +12,12 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrig import versions
 from jaxrig.config.layout import axis_sizes
 from jaxrig.config.schema import MESH_AXES, Config
 from jaxrig.config.sizing import Sizing
-from jaxrig.errors import UsageError
 from jaxrig.rank import channel
+from jaxrig.util import versions
+from jaxrig.util.errors import UsageError
 
 
 class Workload(Protocol):

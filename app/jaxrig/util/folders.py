@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from jaxrig.errors import UsageError, say, warn
+from jaxrig.util.errors import UsageError, say, warn
 
 LOCK = ".jaxrig.lock"
 RUN_LOCK = ".jaxrig.run"  # not LOCK, since a rank takes that one where run_dir is checkpoint.dir

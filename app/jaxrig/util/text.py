@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 HEAD_BYTES = 4096
 BLOCK = 1 << 20

@@ -8,7 +8,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 TESTED_JAX = ("0.10.2", "0.11.2", "0.12.1")
 _PACKAGES = ("jaxrig", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxrig.errors import UsageError
+from jaxrig.util.errors import UsageError
 
 STEP_TEXT = "step.hlo"  # the compiled step, beside a profile or a kept program
 PROGRAMS_VARIABLE = "JAXRIG_PROGRAMS"  # the folder in which an arm's ranks keep their programs
@@ -22,7 +22,7 @@ OTHERS = 0o077  # what a mode allows to all but the owner
 
 def conf_dir() -> Path:
     """The packaged YAML files: inside an installed wheel, or beside app/ in a checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     if (package / "conf").is_dir():
         return package / "conf"
     return package.parents[1] / "conf"

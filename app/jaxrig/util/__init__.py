@@ -1,0 +1,1 @@
+"""What every package needs: errors, files, locks, text, units and versions."""
