@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrig.llama.sizing import LlamaSizing
-from jaxrig.workload import checkpoint_folder
+from jaxrig.train import checkpoint_folder
 from support import EXAMPLE, SMALL, chats, config_of, losses
 from support.in_process import InProcess
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxrig.data.batch import Batch
-from jaxrig.workload import actions, protocol
+from jaxrig.train import actions, protocol
 from support import ROOT, chats, config_of, losses
 from support.devices import build
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxrig.llama import export
-from jaxrig.workload import checkpoint_folder
+from jaxrig.train import checkpoint_folder
 from support import SMALL, config_of, losses, models, wait_for
 from support.in_process import InProcess
 from support.tokenizer import write_tokenizer

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jaxrig.llama import fp8, layers
-from jaxrig.workload import actions, protocol
+from jaxrig.train import actions, protocol
 from jaxrig.workload.transformer import Transformer
 from support import ROOT, SMALL
 from support.devices import build, loss_and_gradients

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 from support import models
 from support.devices import build
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 from support import config_of
 
 jax.config.update("jax_platforms", "cpu")

@@ -120,7 +120,7 @@ def twins(entrants: Sequence[Entrant], programs: Sequence[str | None]) -> dict[i
     return found
 
 
-TRIAL = "jaxrig.workload.loop:trial"
+TRIAL = "jaxrig.train.loop:trial"
 TRIAL_FORMAT = 1
 
 

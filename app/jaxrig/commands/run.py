@@ -19,7 +19,7 @@ from jaxrig.launch.supervisor import Outcome
 from jaxrig.util import paths, units
 from jaxrig.util.errors import say, tell, warn
 
-TRAIN = "jaxrig.workload.loop:train"
+TRAIN = "jaxrig.train.loop:train"
 
 
 def _print_summary(job: Job, summary: dict[str, Any], run_dir: Path) -> None:

@@ -86,7 +86,7 @@ def _inspect(config: Config, build: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "jaxrig.workload.inspector", str(result)],
+            [sys.executable, "-P", "-m", "jaxrig.train.inspector", str(result)],
             input=pickle.dumps((config, build)),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -13,9 +13,9 @@ from jaxrig.job.describe import workload_sizing
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site
+from jaxrig.train import checkpoint_folder
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import checkpoint_folder
 
 _DEFAULT_FOLDER = "checkpoints"
 _SHARING_SECONDS = 10  # until a network file system shows another host's new file

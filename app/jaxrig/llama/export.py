@@ -23,10 +23,10 @@ from jaxrig.data.needs import library
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
+from jaxrig.train import checkpoint_folder
+from jaxrig.train.checkpoint_folder import DATA, STATE
 from jaxrig.util import paths, units
 from jaxrig.util.errors import UsageError, say
-from jaxrig.workload import checkpoint_folder
-from jaxrig.workload.checkpoint_folder import DATA, STATE
 
 FILE_BYTES = 5 * 10**9  # the usual size of a shard on the hub, and the most that is read at once
 Tensors = Iterator[tuple[str, np.ndarray]]

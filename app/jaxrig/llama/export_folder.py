@@ -19,10 +19,10 @@ from typing import Any
 
 from jaxrig.llama import config_json, peft
 from jaxrig.llama.pretrained import INDEX, digest_of
+from jaxrig.train import checkpoint_folder
 from jaxrig.util import folders, paths
 from jaxrig.util.errors import UsageError
 from jaxrig.util.folders import read_record, refuse_foreign
-from jaxrig.workload import checkpoint_folder
 
 EXPORT_FORMAT = 1
 RECORD = "jaxrig-export.json"

@@ -26,8 +26,8 @@ from jaxrig.config.schema import Config
 from jaxrig.data import corpus
 from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
 from jaxrig.llama import config_json, pretrained, resume
+from jaxrig.train import checkpoint_folder
 from jaxrig.util.errors import UsageError, say, warn
-from jaxrig.workload import checkpoint_folder
 
 INPUTS_FORMAT = 2
 _MANY_PASSES = 4.5

@@ -16,8 +16,8 @@ from jaxrig.data.conversations import Chats
 from jaxrig.data.stream import Stream
 from jaxrig.llama import resume
 from jaxrig.llama.resume import BATCH, LENGTH, is_given
+from jaxrig.train import checkpoint_folder
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import checkpoint_folder
 
 _FEWEST_STEPS = 20
 _WARMUP_SHARE = 0.1

@@ -32,7 +32,7 @@ from jaxrig.llama.inputs import Inputs
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.sharding import BATCH, Placement, is_matrix, own_rows, split_axes
 from jaxrig.llama.sizing import LlamaSizing, flops_per_token
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 
 _FINAL_RATE = 0.1  # of train.learning_rate, where it decays
 State = dict[str, Any]

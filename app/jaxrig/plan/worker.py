@@ -12,9 +12,9 @@ from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.rewrite.process import Rewrites
+from jaxrig.train import protocol
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import protocol
 
 
 def _answer(request: Request) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What the ranks compute: the Workload protocol, the loop and checkpoints."""
+"""The import path of the built-in model, as configs and checkpoints store it."""

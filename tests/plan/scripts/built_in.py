@@ -7,7 +7,7 @@ import jax
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import parse
 from jaxrig.plan import planner
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 
 config = planner.resolve(Arm("", parse(sys.argv[1:])), {}).config
 mesh = protocol.make_mesh(config, jax.devices())

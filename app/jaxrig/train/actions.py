@@ -9,10 +9,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 
 if TYPE_CHECKING:  # Orbax takes seconds to import
-    from jaxrig.workload.checkpoints import Checkpoints
+    from jaxrig.train.checkpoints import Checkpoints
 
 DEFAULT_EVAL_EVERY = 100
 

@@ -18,11 +18,11 @@ from jax.experimental import multihost_utils
 from jaxrig.config.schema import Config
 from jaxrig.rank import channel, ending, profiler
 from jaxrig.rank.spec import RankSpec
+from jaxrig.train import actions, checkpoint_folder, feed, inputs, protocol
+from jaxrig.train.actions import Action
+from jaxrig.train.programs import CompileClock, Programs
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import actions, checkpoint_folder, feed, inputs, protocol
-from jaxrig.workload.actions import Action
-from jaxrig.workload.programs import CompileClock, Programs
 
 _SETTLING_STEPS = 2  # before a profile
 _RECENT_STEPS = 1000
@@ -216,7 +216,7 @@ class Loop:
 
 def _resume(loop: Loop) -> int:
     """Give the loop its first state and its saving. Returns the step of that state."""
-    from jaxrig.workload.checkpoints import Checkpoints  # Orbax takes seconds to import
+    from jaxrig.train.checkpoints import Checkpoints  # Orbax takes seconds to import
 
     checkpoints = Checkpoints(loop.config, loop.workload, loop.inputs)
     if checkpoints.saved:

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from jaxrig.rank.channel import Fatal
-from jaxrig.workload.checkpoints import Checkpoints
+from jaxrig.train.checkpoints import Checkpoints
 from support import config_of
 
 pytestmark = pytest.mark.ranks

@@ -32,11 +32,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrig.config.schema import Config
 from jaxrig.rank.channel import Fatal
+from jaxrig.train import checkpoint_folder, protocol
+from jaxrig.train.checkpoint_folder import DATA, STATE
+from jaxrig.train.inputs import Inputs, fix
+from jaxrig.train.protocol import Workload, note
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import checkpoint_folder, protocol
-from jaxrig.workload.checkpoint_folder import DATA, STATE
-from jaxrig.workload.inputs import Inputs, fix
-from jaxrig.workload.protocol import Workload, note
 
 _REASON = re.compile("No space left on device|Disk quota exceeded|File too large")
 

@@ -83,7 +83,7 @@ def build(config: Config, mesh: Mesh) -> Workload:
     if missing := [name for name in required if not hasattr(workload, name)]:
         raise UsageError(
             f"{target} has no {', '.join(missing)}",
-            remedy="implement jaxrig.workload.protocol.Workload (docs/workloads.md)",
+            remedy="implement jaxrig.train.protocol.Workload (docs/workloads.md)",
         )
     return workload
 

@@ -1,4 +1,4 @@
-"""The child process of `describe`: `python -m jaxrig.workload.inspector RESULT < question`."""
+"""The child process of `describe`: `python -m jaxrig.train.inspector RESULT < question`."""
 
 import math
 import os
@@ -13,8 +13,8 @@ import jax
 from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
+from jaxrig.train import protocol
 from jaxrig.util import paths
-from jaxrig.workload import protocol
 
 
 def _of_class(config: Config) -> dict[str, Any]:

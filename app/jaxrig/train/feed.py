@@ -16,8 +16,8 @@ import jax
 from jax.experimental import multihost_utils
 
 from jaxrig.rank import internals
+from jaxrig.train import protocol
 from jaxrig.util.errors import UsageError
-from jaxrig.workload import protocol
 
 AHEAD = 2  # batches prepared, and steps dispatched, before they are needed
 _LEAD = AHEAD + 1

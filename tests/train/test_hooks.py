@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrig.workload import protocol
+from jaxrig.train import protocol
 from jaxrig.workload.transformer import Transformer
 from support import SMALL
 from support.devices import build

@@ -1,0 +1,1 @@
+"""What the ranks compute: the Workload protocol, the loop and checkpoints."""
