@@ -37,5 +37,5 @@ def test_imports_go_one_way():
     graph = {module: imports(path) for module, path in MODULES.items()}
     assert "cli" in graph["__main__"]
     backwards = [(a, b) for a in graph for b in graph[a] if place(b) > place(a)]
-    assert backwards == [("workload.transformer", "llama.trainer")]  # its kept import path
+    assert backwards == [("config.schema", "llama.config")]  # the model brings its own sections
     graphlib.TopologicalSorter(graph).prepare()  # raises CycleError

@@ -18,7 +18,7 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxrig.config import experiment, groups, model, preset_source, secrets, typed
+from jaxrig.config import experiment, groups, preset_source, secrets, typed
 from jaxrig.config.groups import keys
 from jaxrig.config.overrides import (
     ENV_PREFIX,
@@ -31,6 +31,7 @@ from jaxrig.config.overrides import (
     value_of,
 )
 from jaxrig.config.schema import Config
+from jaxrig.llama.config import LEARNING_RATE
 from jaxrig.util.errors import UsageError, closest
 
 PRESET_FORMAT = 1
@@ -219,7 +220,7 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
     ]
     given = _given(merged(preset, overrides))
     if config.lora.rank and "train.learning_rate" not in given:
-        preset += parse([f"train.learning_rate={model.LEARNING_RATE}"])
+        preset += parse([f"train.learning_rate={LEARNING_RATE}"])
     as_typed = {override.key for override in overrides if not override.filed}
     if config.train.epochs and as_typed >= {"train.steps", "train.epochs"}:
         raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")

@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any
 
 from jaxrig.config.bounds import at_least, at_most, one_of
-from jaxrig.config.model import LoraConfig, ModelConfig
+from jaxrig.llama.config import LoraConfig, ModelConfig
 from jaxrig.util.errors import UsageError
 from jaxrig.util.paths import refuse_url
 

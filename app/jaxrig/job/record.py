@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from jaxrig.config import layout, secrets
-from jaxrig.config.model import adapters, count
 from jaxrig.job import files
 from jaxrig.job.prepare import Job
 from jaxrig.job.site import Site
+from jaxrig.llama.config import adapters, count
 from jaxrig.util import paths
 from jaxrig.util.versions import versions
 

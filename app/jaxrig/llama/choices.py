@@ -7,11 +7,11 @@ from itertools import combinations
 from typing import Any
 
 from jaxrig.config import layout
-from jaxrig.config.model import KEEPABLE, REMAT_SETS, ModelConfig
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import MEMORY_FRACTION, Memory
 from jaxrig.hardware.inventory import abilities
 from jaxrig.llama import memory
+from jaxrig.llama.config import KEEPABLE, REMAT_SETS, ModelConfig
 from jaxrig.util.errors import UsageError
 
 # Shares of a GPU's memory.

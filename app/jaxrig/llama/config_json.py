@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.config import typed
-from jaxrig.config.model import ModelConfig, RopeScaling
 from jaxrig.config.schema import PRECISIONS
 from jaxrig.data import hub
+from jaxrig.llama.config import ModelConfig, RopeScaling
 from jaxrig.util.errors import UsageError
 
 CONFIG = "config.json"

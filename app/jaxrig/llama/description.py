@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jaxrig.config.model import ModelConfig
 from jaxrig.data import tokenizer
 from jaxrig.llama import config_json
+from jaxrig.llama.config import ModelConfig
 from jaxrig.llama.pretrained import GENERATION
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError

@@ -17,10 +17,10 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
 import tensorstore
 
-from jaxrig.config.model import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.config.schema import PRECISIONS, Config
 from jaxrig.data.needs import library
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
+from jaxrig.llama.config import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
 from jaxrig.train import checkpoint_folder

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrig.config.model import ModelConfig, RopeScaling
 from jaxrig.llama import fp8
+from jaxrig.llama.config import ModelConfig, RopeScaling
 from jaxrig.llama.kernels import Kernel, Kernels
 
 _STEEPEST = 1.1  # SiLU's slope is never more

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig.config import model
 from jaxrig.config.schema import Config
 from jaxrig.llama import fp8
+from jaxrig.llama.config import adapters
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.pretrained import Lazy
 from jaxrig.llama.sharding import SCALE, is_matrix
@@ -30,7 +30,7 @@ _RANDOM_LARGEST = 0.1  # five standard deviations of a random weight
 def init_adapters(config: Config, key: jax.Array) -> dict[str, Any]:
     """As PEFT starts them."""
     layers: dict[str, Any] = {}
-    for number, each in enumerate(model.adapters(config.model, config.lora)):
+    for number, each in enumerate(adapters(config.model, config.lora)):
         _, linear, name = each.path
         bound = each.shape[0] ** -0.5 if name == "lora_a" else 0
         shape, own_key = (config.model.layers, *each.shape), jax.random.fold_in(key, number)

@@ -4,8 +4,8 @@ It is good to about a tenth. `plan` reads the real peak from the compiler.
 """
 
 from jaxrig.config import layout
-from jaxrig.config.model import BASE_BYTES, KEEPABLE, ModelConfig, adapters, count
 from jaxrig.config.schema import PRECISIONS, Config
+from jaxrig.llama.config import BASE_BYTES, KEEPABLE, ModelConfig, adapters, count
 
 FP32_BYTES = 4
 STATE_COPIES = 4  # of each parameter in fp32: the weight, its gradient and Adam's two moments

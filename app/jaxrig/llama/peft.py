@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig.config.model import LoraConfig, ModelConfig, parameters
+from jaxrig.llama.config import LoraConfig, ModelConfig, parameters
 from jaxrig.llama.pretrained import Weights
 from jaxrig.util.errors import UsageError
 

@@ -10,10 +10,10 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
 
-from jaxrig.config.model import EMBEDDING, HEAD, ModelConfig, Parameter, parameters
 from jaxrig.data import hub
 from jaxrig.data.needs import library
 from jaxrig.llama import config_json
+from jaxrig.llama.config import EMBEDDING, HEAD, ModelConfig, Parameter, parameters
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError
 from jaxrig.util.folders import read_record, stamps

@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxrig.config import groups, secrets
 from jaxrig.config.layout import Misfit
-from jaxrig.config.model import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
 from jaxrig.llama import choices, config_json, memory
+from jaxrig.llama.config import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError
 

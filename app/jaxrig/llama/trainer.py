@@ -6,7 +6,7 @@
     llama/gradients.py     one device's loss and gradients, over the microbatches
     llama/forward.py       embedding, layers and head; a layer is in layers.py, the loss in loss.py
     llama/sharding.py       sequences that several devices share
-    llama/sharding.py      where each weight lives, by the table in config/model.py
+    llama/sharding.py      where each weight lives, by the table in llama/config.py
     llama/lora.py          the adapter and the frozen base, where lora.rank is set
     llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
 """
