@@ -143,6 +143,6 @@ def test_hosts_that_would_save_to_a_disk_each_are_refused(cli):
         (cli.folder / f"host{rank}").mkdir()
         words = (f"launch.coordinator=127.0.0.1:{port}", "launch.nodes=2", "launch.processes=1")
         words += (f"launch.node_rank={rank}", f"data.path={cli.folder}/examples/documents.jsonl")
-        jobs.append(cli.start(*words, "run_dir=out", under=("env", f"--chdir=host{rank}")))
+        jobs.append(cli.start(*words, "checkpoint.dir=saved", under=("env", f"--chdir=host{rank}")))
     for job in jobs:
         job.finish(60).refused("does not share", "checkpoint.dir")

@@ -131,7 +131,8 @@ def test_a_named_step_is_exported_or_refused_and_never_swapped(old):
     assert_refused(old, "2, 5, 8", "export.step=4")
     (old.folder / "llama/5/state/manifest.ocdbt").write_text("damaged")
     assert_refused(old, "is damaged", "export.step=5")
-    assert_refused(old, "is damaged")
+    (old.folder / "llama/8/state/manifest.ocdbt").write_text("damaged")
+    assert_refused(old, "llama/8 is damaged")
 
 
 def test_the_tokenizer_is_exported_as_training_read_it(old):

@@ -31,7 +31,6 @@ from jaxrig.config.overrides import (
     value_of,
 )
 from jaxrig.config.schema import Config
-from jaxrig.llama.config import LEARNING_RATE
 from jaxrig.util.errors import UsageError, closest
 
 PRESET_FORMAT = 1
