@@ -219,7 +219,7 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
     ]
     given = _given(merged(preset, overrides))
     if config.lora.rank and "train.learning_rate" not in given:
-        preset += parse([f"train.learning_rate={LEARNING_RATE}"])
+        preset += parse([f"train.learning_rate={config.lora.default_rate}"])
     as_typed = {override.key for override in overrides if not override.filed}
     if config.train.epochs and as_typed >= {"train.steps", "train.epochs"}:
         raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")
@@ -233,7 +233,7 @@ def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> 
             f"model={PRETRAINED} does not say which model",
             remedy="give model.pretrained a Hugging Face id or a folder",
         )
-    return replace(config, given=given)
+    return replace(config, given=given, typed=tuple(o.key for o in overrides if not o.filed))
 
 
 def _filed_tree(overrides: Overrides) -> dict[str, Any]:

@@ -375,10 +375,11 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     # The keys that the user set, in any way. jaxrig may choose the others to suit the data.
     given: tuple[str, ...] = field(default=(), compare=False)
+    typed: tuple[str, ...] = field(default=(), compare=False)  # of those, on the command line
 
     def settings(self) -> dict[str, Any]:
         """As plain data, in the form of conf/config.yaml."""
-        return {key: value for key, value in asdict(self).items() if key != "given"}
+        return {key: value for key, value in asdict(self).items() if key not in ("given", "typed")}
 
     @property
     def builtin(self) -> bool:

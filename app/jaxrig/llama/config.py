@@ -252,13 +252,14 @@ class ModelConfig(Execution, Architecture):
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _ALL = "all-linear"  # PEFT's word for those
-LEARNING_RATE = 2e-4  # ten times a full fine-tuning's, since B starts at zero
 BASE_BYTES = {"bf16": 2, "int8": 1, "fp8": 1}
 _MOST_RANK = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
+    default_rate = 2e-4  # ten times a full fine-tuning's, since B starts at zero
+
     rank: int | None = None
     alpha: float | None = None
     targets: tuple[str, ...] | None = None
