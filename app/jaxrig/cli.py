@@ -19,6 +19,7 @@ from jaxrig.config import secrets
 from jaxrig.config.overrides import check_sweeps, merged, parse, with_paths_swept
 from jaxrig.rank import script
 from jaxrig.util.errors import UsageError, closest, say, warn
+from jaxrig.util.versions import VERSION
 
 # Hydra's other spellings. Its --config-dir adds a folder and its --config-path replaces one; here
 # jaxrig's own files always lie underneath, so the two are the same.
@@ -171,15 +172,6 @@ def _module(invocation: Invocation) -> str:
     return invocation.command
 
 
-def _version() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("jaxrig")
-    except PackageNotFoundError:
-        return "(not installed; run from a checkout)"
-
-
 def _call(argv: Sequence[str]) -> int:
     own = argv[: argv.index("--")] if "--" in argv else argv
     if any(word in _HELP for word in own):
@@ -187,7 +179,7 @@ def _call(argv: Sequence[str]) -> int:
         print(of_command(command) if command else USAGE.rstrip(), flush=True)
         return 0
     if "--version" in own:
-        print(f"jaxrig {_version()}")
+        print(f"jaxrig {VERSION}")
         return 0
     invocation = interpret(argv, os.environ.get("JAXRIG_ARGS", ""))
     if invocation.repeats and invocation.command == "run" and not invocation.show_config:

@@ -32,6 +32,7 @@ from jaxrig.config.overrides import (
 )
 from jaxrig.config.schema import Config
 from jaxrig.util.errors import UsageError, closest
+from jaxrig.util.versions import UPGRADE
 
 PRESET_FORMAT = 1
 PRETRAINED = "pretrained"  # the model option that model.pretrained stands for
@@ -161,7 +162,7 @@ def _check_formats(plain: dict[str, Any]) -> None:
         if isinstance(option, dict) and option.get("format", PRESET_FORMAT) != PRESET_FORMAT:
             raise UsageError(
                 f"xla={name} has format {option['format']}, and this jaxrig reads {PRESET_FORMAT}",
-                remedy="upgrade jaxrig",
+                remedy=UPGRADE,
             )
 
 

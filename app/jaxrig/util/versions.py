@@ -10,8 +10,10 @@ from pathlib import Path
 
 from jaxrig.util.errors import UsageError
 
+VERSION = "0.4.0"
+UPGRADE = f"upgrade jaxrig (this is {VERSION})"  # the remedy for a file of a newer format
 TESTED_JAX = ("0.10.2", "0.11.2", "0.12.1")
-_PACKAGES = ("jaxrig", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # By module, the packages that import names of JAX, and so break when it changes.
 _BUILT_ON_JAX = {"flax": "flax", "optax": "optax", "orbax": "orbax-checkpoint"}
 _CUDA_PACKAGES = ("jax-cuda{}-plugin", "nvidia-nccl-cu{}", "nvidia-cudnn-cu{}")
@@ -34,7 +36,7 @@ def jaxlib_version() -> str:
 
 @cache
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    found = {"python": platform.python_version(), "jaxrig": VERSION}
     for name in (
         *_PACKAGES,
         *(name.format(major) for name in _CUDA_PACKAGES for major in (12, 13)),
