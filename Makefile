@@ -47,11 +47,12 @@ pytest := $(VENV)/bin/python -m pytest
 pytest_pairs := $(pytest) -n 2 --dist loadfile --no-loadscope-reorder
 no_services := not docker and not scheduler
 
-.PHONY: help run export env doctor bench plan tune explain recipes rewrite fine-tuning calibration peer gpu-report bundle \
+.PHONY: help run export env doctor bench plan tune explain gpu-report bundle \
+	benchmark-recipes benchmark-rewrite benchmark-fine-tuning benchmark-calibration benchmark-peer \
 	test test-quick test-slow test-gpu test-docker test-schedulers lint
 
 help: ## this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-22s %s\n", $$1, $$2}' Makefile
 
 run: $(SETUP) ## train, in the container where there are Docker and GPUs
 export: $(SETUP) ## write a checkpoint as a Hugging Face folder
@@ -64,19 +65,19 @@ explain: $(SETUP) ## where the time of a traced run went: ARGS=outputs/run-...
 run export env doctor bench plan tune explain:
 	@$(JAXRIG) $@ $(overrides) $(value ARGS)
 
-recipes: $(base) $(cuda) ## estimate xla=auto against the published recipes
+benchmark-recipes: $(base) $(cuda) ## estimate xla=auto against the published recipes
 	@$(VENV)/bin/python benchmarks/recipes.py $(value ARGS)
 
-rewrite: $(base) $(cuda) ## estimate what rewrite=fast gains on three programs
+benchmark-rewrite: $(base) $(cuda) ## estimate what rewrite=fast gains on three programs
 	@$(VENV)/bin/python benchmarks/rewrite.py $(value ARGS)
 
-fine-tuning: $(base) $(cuda) ## estimate LoRA on one GPU; ARGS=--part=preparing times the data
+benchmark-fine-tuning: $(base) $(cuda) ## estimate LoRA on one GPU; ARGS=--part=preparing times the data
 	@$(VENV)/bin/python benchmarks/fine_tuning.py $(value ARGS)
 
-calibration: $(base) $(cuda) ## compare plan's estimates with published measurements
+benchmark-calibration: $(base) $(cuda) ## compare plan's estimates with published measurements
 	@$(VENV)/bin/python benchmarks/calibration.py $(value ARGS)
 
-peer: $(base) $(if $(has_gpu),$(cuda)) $(peer)/.ready ## measure jaxrig beside PyTorch
+benchmark-peer: $(base) $(if $(has_gpu),$(cuda)) $(peer)/.ready ## measure jaxrig beside PyTorch
 	@$(VENV)/bin/python benchmarks/peer.py --python $(peer)/bin/python $(value ARGS) $(overrides)
 
 # PyTorch is a long download, so it is installed only when its part comes.
