@@ -283,7 +283,7 @@ def test_a_trace_in_many_pieces_reads_as_it_does_whole(tmp_path, monkeypatch):
     traces = {0: write(tmp_path / "t.xplane.pb", *streams, steps=50)}
     whole = explain(traces)
     monkeypatch.setattr(wire.pieces, "__defaults__", (1,))
-    (plane,) = wire.parts(memoryview(traces[0].read_bytes()), wire.PLANES)
+    ((_, plane),) = wire.planes(traces[0].read_bytes())
     assert len(list(wire.pieces(plane))) > 50
     assert explain(traces) == whole
 

@@ -57,7 +57,6 @@ def of_run(run_dir: Path | None, traced_program: str) -> tuple[Estimated | None,
 
 FORMAT = 1
 _SCHEDULER_BYTES = 1 << 23  # of events, over which an instruction's time is the mean
-_INSTRUCTION = 1  # the field of a cost that names it
 _TIMELINE_COLUMNS = 500
 _TIMELINE_DEVICES = 16
 
@@ -211,11 +210,12 @@ def scheduler_profile(trace: Path) -> bytes:
     planes = wire.planes(trace.read_bytes())
     programs = [wire.as_trace(plane) for name, plane in planes if name == PROGRAMS]
     devices = [plane for name, plane in planes if name.startswith("/device:")]
-    costs: dict[bytes, bytes] = {}  # by instruction, from the first piece that has it
+    profile, seen = wire.parse("Profile", b""), set()  # the first piece with an instruction counts
     with tempfile.TemporaryDirectory() as folder:  # it reads every trace of a folder
         for piece in (each for plane in devices for each in wire.pieces(plane, _SCHEDULER_BYTES)):
             Path(folder, "rank.xplane.pb").write_bytes(b"".join([*programs, piece]))
-            for _, cost, whole in wire.fields(memoryview(convert(folder))):
-                assert isinstance(cost, memoryview)
-                costs.setdefault(b"".join(wire.parts(cost, _INSTRUCTION)), bytes(whole))
-    return b"".join(costs.values())
+            for cost in wire.parse("Profile", convert(folder)).costs:
+                if cost.instruction not in seen:
+                    seen.add(cost.instruction)
+                    profile.costs.append(cost)
+    return profile.SerializeToString()

@@ -26,6 +26,8 @@ Row = TypeVar("Row", bound=tuple[float, float, Any])
 
 
 class Columns(Sequence[Row]):
+    """A list of millions of rows, in a fraction of the memory that their tuples would take."""
+
     def __init__(self, row: Callable[[float, float, Any], Row]) -> None:
         self._row, self._first, self._second = row, array("d"), array("d")
         self._objects: list[Any] = []
@@ -173,9 +175,9 @@ class _Reader:
         (device.background if contains_others else device.kernels).append(kernel)
         return kernel
 
-    def accelerator(self, plane: memoryview) -> Device:
+    def accelerator(self, name: str, plane: memoryview) -> Device:
         """Viewers add lines that repeat the streams' events. A TPU has only those."""
-        device = Device(self._rank, wire.name_of(plane).removeprefix("/device:"))
+        device = Device(self._rank, name.removeprefix("/device:"))
         for wanted in ("Stream", "XLA Ops"):
             for line in _lines(plane):
                 if line.name.startswith(wanted):
@@ -210,14 +212,16 @@ class _Reader:
 
 
 def _devices(data: bytes, rank: int) -> list[Device]:
-    reader = _Reader(Programs(data), rank)
     planes = wire.planes(data)
+    reader = _Reader(Programs(planes), rank)
 
     def host_events() -> Iterator[Any]:
         hosts = (plane for name, plane in planes if name.startswith("/host:") and name != PROGRAMS)
         return (event for plane in hosts for line in _lines(plane) for event in line.events)
 
-    devices = [reader.accelerator(plane) for name, plane in planes if name.startswith("/device:")]
+    devices = [
+        reader.accelerator(name, plane) for name, plane in planes if name.startswith("/device:")
+    ]
     if not any(device.kernels for device in devices):
         devices = reader.cpus(host_events())
     compiling = sum(event.duration_ns for event in host_events() if _COMPILES.match(event.name))
