@@ -6,7 +6,7 @@ import graphlib
 from support import ROOT
 
 ORDER = """util report hardware config flags cluster rewrite rank data
-train llama workload job launch plan trace bench commands cli __main__""".split()  # noqa: SIM905
+train llama workload job launch advice plan trace bench commands cli __main__""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts): path

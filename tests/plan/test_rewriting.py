@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrig.plan.rewriting import Rewriting
+from jaxrig.advice import Rewriting
 from jaxrig.rewrite import record
 from jaxrig.rewrite.record import Entry, Record
 

@@ -9,7 +9,7 @@ from jaxrig.commands.invocation import Invocation
 from jaxrig.job import files
 from jaxrig.report import explain_text
 from jaxrig.trace import find
-from jaxrig.trace.advice import CUDA_GRAPHS
+from jaxrig.trace.checks import CUDA_GRAPHS
 from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say, warn

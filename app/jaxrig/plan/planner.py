@@ -26,7 +26,7 @@ from jaxrig.hardware.inventory import Shape, usable
 from jaxrig.job import mode, ranks, rewrites
 from jaxrig.job.describe import describe
 from jaxrig.job.settle import settle
-from jaxrig.plan import advice, compiler, rates
+from jaxrig.plan import checks, compiler, rates
 from jaxrig.plan.result import Plan
 from jaxrig.rank.spec import RankSpec
 from jaxrig.util import paths
@@ -300,9 +300,9 @@ def _add_fit(plan: Plan, target: Target, gpu: GpuModel, fraction: float) -> None
     needed = _needed_bytes(plan)
     plan["fits"] = needed <= limit
     plan["to_fit"] = [] if plan["fits"] else _ways_to_fit(plan, target, gpu, 1.0)
-    if needed > advice.NEAR_LIMIT * limit:
-        ways = plan["to_fit"] or _ways_to_fit(plan, target, gpu, advice.NEAR_LIMIT)
-        plan["advice"].append(advice.of_peak(plan, needed, ways))
+    if needed > checks.NEAR_LIMIT * limit:
+        ways = plan["to_fit"] or _ways_to_fit(plan, target, gpu, checks.NEAR_LIMIT)
+        plan["advice"].append(checks.of_peak(plan, needed, ways))
 
 
 def _add_script_flags(plan: Plan, flags: dict[str, str]) -> None:

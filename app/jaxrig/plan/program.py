@@ -3,19 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrig.plan import advice, cudnn, estimate, hlo, memory, operations, reading
+from jaxrig.advice import Rewriting, Subject
+from jaxrig.hardware import cudnn
+from jaxrig.plan import checks, estimate, hlo, memory, operations, reading
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
-from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
 from jaxrig.util import paths
 
 
-def _rewriting(request: Request, rewrites: dict[str, Any] | None) -> Rewriting | None:
-    if request.built_in:
-        return None
-    asked = request.config.rewrite
-    return Rewriting(bf16=asked.bf16, flash=asked.flash, left=rewrites["left"] if rewrites else ())
+def _subject(request: Request, work: Work, rewrites: dict[str, Any] | None) -> Subject:
+    config, rewriting = request.config, None
+    if work.trains and not request.built_in:  # a rewrite reaches only what is differentiated
+        left = rewrites["left"] if rewrites else ()
+        rewriting = Rewriting(bf16=config.rewrite.bf16, flash=config.rewrite.flash, left=left)
+    steered = not request.rank  # a script does not read the config
+    return Subject(
+        gpu=request.gpu,
+        sets_fp32=steered and config.precision.name == "fp32",
+        sets_unfused=steered and config.model.attention == "xla",
+        rewriting=rewriting,
+    )
 
 
 def examine(
@@ -45,7 +53,7 @@ def examine(
     module, per_host = hlo.parse(text), request.shape.per_host
     schedule = operations.schedule(module, len(device_ids), device_ids)
     times = estimate.estimate(schedule, request.gpu, per_host, request.ceilings)
-    evidence = advice.Evidence(
+    evidence = checks.Evidence(
         module=module,
         schedule=schedule,
         rates=Rates(request.gpu, per_host, request.ceilings),
@@ -54,10 +62,11 @@ def examine(
         devices=len(device_ids),
         peak_bytes=facts["peak_bytes"],
         config=None if request.rank else request.config,
-        rewriting=_rewriting(request, rewrites),
+        built_in=request.built_in,
+        subject=_subject(request, work, rewrites),
     )
     read = reading.read(schedule)
-    if read["attention"] == "cudnn" and not cudnn.has_attention(request.gpu):
+    if read["attention"] == "cudnn" and not cudnn.has_attention(request.gpu.capability):
         read["caveats"].append(
             f"cuDNN has no fused attention for {request.gpu.name}: this compiles only because "
             "cuDNN is not asked, and a run will fail"
@@ -69,5 +78,5 @@ def examine(
         "arguments": memory.arguments(module),
         "temporaries": memory.temporaries(module),
         "not_in_peak": memory.not_in_peak(module),
-        "advice": advice.of_program(evidence),
+        "advice": checks.of_program(evidence),
     }

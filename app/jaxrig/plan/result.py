@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from jaxrig.report.advice import Advice
+from jaxrig.advice import Advice
 
 
 class Collective(TypedDict):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrig.report import advice, page, views
+from jaxrig.report import page, views
 from jaxrig.util import units
 
 LABELS = {
@@ -92,9 +92,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         rows.append(("slowest", f"{who}, by its time outside collectives"))
     if result["no_estimate"]:
         rows.append(("estimate", f"n/a: {result['no_estimate']}"))
-    for each in result["advice"]:
-        rows += advice.lines(each)
-    return rows
+    return rows + views.advice_rows(result["advice"])
 
 
 def show(result: Result, kernels: int = 10) -> None:

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxrig.report import advice
 from jaxrig.util import units
 from jaxrig.util.errors import printable
 
@@ -23,6 +22,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 1000).print(grid)
+
+
+def advice_rows(advice: Iterable[Mapping[str, str]]) -> list[tuple[str, str]]:
+    rows = []
+    for each in advice:
+        rows += [("advice", each["evidence"]), ("  try", each["remedy"])]
+    return rows
 
 
 PLAN_HEADER = (
@@ -181,7 +187,7 @@ def plan_facts(arm: dict[str, Any]) -> list[tuple[str, str]]:
         settings = " ".join(f"{name}={value}" for name, value in arm["run_time_only"].items())
         facts.append(("run time only", f"{settings} (a compile cannot judge these)"))
     facts += [("caveat", caveat) for caveat in arm["caveats"]]
-    return facts + [line for each in arm.get("advice", []) for line in advice.lines(each)]
+    return facts + advice_rows(arm["advice"])
 
 
 def collective_rows(arm: dict[str, Any]) -> list[list[str]]:

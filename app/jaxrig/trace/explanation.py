@@ -6,17 +6,26 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
+import yaml
+
+from jaxrig.advice import Advice, Rewriting, Subject
 from jaxrig.hardware import catalog
 from jaxrig.job import files
-from jaxrig.report.advice import Advice
-from jaxrig.trace import advice, find, reader, remedies, wire
+from jaxrig.plan import estimate, hlo, operations
+from jaxrig.rewrite import record
+from jaxrig.trace import checks, find, reader, wire
 from jaxrig.trace.programs import PROGRAMS
 from jaxrig.trace.reader import Kernel, Work
 from jaxrig.trace.timing import KINDS, Timing, main_program, measure
 from jaxrig.util.errors import UsageError, warn
 from jaxrig.util.paths import STEP_TEXT
+
+FORMAT = 1
+_SCHEDULER_BYTES = 1 << 23  # of events, over which an instruction's time is the mean
+_TIMELINE_COLUMNS = 500
+_TIMELINE_DEVICES = 16
 
 
 class Estimated(TypedDict):
@@ -24,41 +33,6 @@ class Estimated(TypedDict):
     step_seconds: float | None
     step_seconds_range: tuple[float, float | None]
     seconds: dict[str, float]  # of one step, by kind
-
-
-def of_run(run_dir: Path | None, traced_program: str) -> tuple[Estimated | None, str | None]:
-    """The estimate, or else why there is none."""
-    setup = files.find(run_dir, "environment.json") if run_dir else None
-    if not run_dir or not setup or not (run_dir / "profile" / STEP_TEXT).is_file():
-        return None, "the run's program is not known"
-    hardware = json.loads(setup.read_bytes())["hardware"]
-    if hardware["platform"] != "gpu":
-        return None, "the estimator is for GPUs"
-    if not (gpu := catalog.identify(hardware["gpu"] or "")):
-        return None, f"{hardware['gpu']} is not in the catalog"
-    text = (run_dir / "profile" / STEP_TEXT).read_text(errors="replace")
-    if not text.startswith(f"HloModule {traced_program.rpartition('(')[0]},"):
-        return None, "most of the time went to another program than the step"
-    from jaxrig.plan import estimate, hlo, operations
-
-    try:
-        schedule = operations.schedule(hlo.parse(text), hardware["devices"])
-        per_host = hardware["devices"] // hardware["hosts"]
-        result = estimate.estimate(schedule, catalog.lookup(gpu), per_host)
-    except (ValueError, LookupError) as error:  # the measurement stands without it
-        return None, f"the program could not be read: {error}"
-    return Estimated(
-        gpu=gpu,
-        step_seconds=result["step_seconds"],
-        step_seconds_range=result["step_seconds_range"],
-        seconds=dict(result["time_seconds"]),
-    ), None
-
-
-FORMAT = 1
-_SCHEDULER_BYTES = 1 << 23  # of events, over which an instruction's time is the mean
-_TIMELINE_COLUMNS = 500
-_TIMELINE_DEVICES = 16
 
 
 class KernelTotal(TypedDict):
@@ -175,12 +149,63 @@ def _device_totals(timings: Sequence[Timing]) -> list[DeviceTotal]:
     ]
 
 
+def _estimate(
+    run_dir: Path | None, hardware: Mapping[str, Any], traced_program: str
+) -> tuple[Estimated | None, str | None]:
+    """The estimate, or else why there is none."""
+    if not run_dir or not (run_dir / "profile" / STEP_TEXT).is_file():
+        return None, "the run's program is not known"
+    if hardware["platform"] != "gpu":
+        return None, "the estimator is for GPUs"
+    if not (gpu := catalog.identify(hardware["gpu"] or "")):
+        return None, f"{hardware['gpu']} is not in the catalog"
+    text = (run_dir / "profile" / STEP_TEXT).read_text(errors="replace")
+    if not text.startswith(f"HloModule {traced_program.rpartition('(')[0]},"):
+        return None, "most of the time went to another program than the step"
+    try:
+        schedule = operations.schedule(hlo.parse(text), hardware["devices"])
+        per_host = hardware["devices"] // hardware["hosts"]
+        result = estimate.estimate(schedule, catalog.lookup(gpu), per_host)
+    except (ValueError, LookupError) as error:  # the measurement stands without it
+        return None, f"the program could not be read: {error}"
+    return Estimated(
+        gpu=gpu,
+        step_seconds=result["step_seconds"],
+        step_seconds_range=result["step_seconds_range"],
+        seconds=dict(result["time_seconds"]),
+    ), None
+
+
+def _stored(run_dir: Path | None, name: str) -> dict[str, Any]:
+    """One of the run's files, or nothing where it has none."""
+    path = files.find(run_dir, name) if run_dir else None
+    if not path:
+        return {}
+    load = yaml.safe_load if name.endswith(".yaml") else json.loads
+    return load(path.read_bytes())
+
+
+def _subject(run_dir: Path | None, hardware: Mapping[str, Any]) -> Subject:
+    key = catalog.identify(hardware.get("gpu") or "")
+    gpu = catalog.lookup(key) if key else None
+    config = _stored(run_dir, "config.yaml")
+    if not config:
+        return Subject(gpu=gpu, rewriting=Rewriting(), known=False)
+    if "script" not in config and config["workload"]["_target_"].startswith("jaxrig."):
+        return Subject(gpu=gpu, sets_fp32=True, sets_unfused=True)
+    asked = config.get("rewrite", {})  # the first release had no such key
+    left = _stored(run_dir, record.FILE).get("left", ())
+    rewriting = Rewriting(bf16=asked.get("bf16", False), flash=asked.get("flash", False), left=left)
+    return Subject(gpu=gpu, rewriting=rewriting)
+
+
 def explain(traces: Mapping[int, Path]) -> Explanation:
     timings = _timings(traces)
-    devices, slowest = _device_totals(timings), advice.slowest(timings)
+    devices, slowest = _device_totals(timings), checks.slowest(timings)
     program = main_program(slowest.device)
     run_dir = find.run_dir_of(next(iter(traces.values())))
-    estimate, no_estimate = of_run(run_dir, program)
+    hardware = _stored(run_dir, "environment.json").get("hardware", {})
+    estimated, no_estimate = _estimate(run_dir, hardware, program)
     drawn = [t for index, t in enumerate(timings) if index < _TIMELINE_DEVICES or t is slowest]
     return Explanation(
         format=FORMAT,
@@ -195,9 +220,9 @@ def explain(traces: Mapping[int, Path]) -> Explanation:
         devices=devices,
         slowest_rank=slowest.device.rank if len(timings) > 1 else None,
         slowest_device=slowest.device.name if len(timings) > 1 else None,
-        estimate=estimate,
+        estimate=estimated,
         no_estimate=no_estimate,
-        advice=advice.advise(timings, remedies.of_run(run_dir)),
+        advice=checks.of_trace(timings, _subject(run_dir, hardware)),
         timelines=[_timeline(timing) for timing in drawn],
     )
 

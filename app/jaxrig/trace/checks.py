@@ -1,13 +1,12 @@
-"""What a trace suggests. Each rule says nothing unless a fair part of the time is at stake."""
+"""The faults that a trace shows, where a fair part of the time is at stake. See `advice.py`."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxrig.report.advice import Advice
+from jaxrig.advice import REMEDIES, Advice, Subject, advise
 from jaxrig.trace.programs import is_fused_attention
 from jaxrig.trace.reader import Work
-from jaxrig.trace.remedies import OF_ANY_TRACE, Remedies
 from jaxrig.trace.timing import Timing
 from jaxrig.util import units
 
@@ -34,16 +33,13 @@ def _slow_rank(timings: Sequence[Timing]) -> Iterator[Advice]:
         return  # nothing waits for it
     usual_idle = statistics.median(timing.share("idle") * timing.period for timing in others)
     if slow.share("idle") * slow.period - usual_idle > behind / 2:
-        reason = "its device waits for its host"
-        remedy = "see what only this rank does (logging, saving, slower data), and check its cores"
+        fault, reason = "slow_rank:host", "its device waits for its host"
     else:
-        reason = "its kernels take longer"
-        remedy = "give all ranks equal work; check its GPU for throttling and for other processes"
-    yield Advice(
-        kind="slow_rank",
-        evidence=f"rank {slow.device.rank} ({slow.device.name}) takes {units.seconds(behind)} more "
+        fault, reason = "slow_rank", "its kernels take longer"
+    yield advise(
+        fault,
+        f"rank {slow.device.rank} ({slow.device.name}) takes {units.seconds(behind)} more "
         f"than the others outside collectives, of {units.seconds(slow.period)}: {reason}",
-        remedy=remedy,
     )
 
 
@@ -53,13 +49,11 @@ def _has_graphs(timings: Sequence[Timing]) -> bool:
 
 def _graphs(timings: Sequence[Timing]) -> Iterator[Advice]:
     if _has_graphs(timings):
-        yield Advice(
-            kind=CUDA_GRAPHS,
-            evidence="kernels ran inside CUDA graphs, which the trace names (command_buffer) in "
+        yield advise(
+            CUDA_GRAPHS,
+            "kernels ran inside CUDA graphs, which the trace names (command_buffer) in "
             "place of their operations: sources and kinds may be missing, and there is no profile "
             "for PGLE",
-            remedy="trace without graphs: jaxrig run profile=true does, unless a flag turns them "
-            "on; elsewhere, add --xla_gpu_enable_command_buffer= to XLA_FLAGS",
         )
 
 
@@ -69,34 +63,25 @@ def _idle(timings: Sequence[Timing]) -> Iterator[Advice]:
     brief = statistics.median_low(timing.share("idle") - timing.stalled for timing in timings)
     compiling = max(timing.device.compile_seconds for timing in timings)
     if compiling > _NOTABLE * (timings[0].end - timings[0].start):
-        yield Advice(
-            kind="compiles",
-            evidence=f"XLA compiled for {units.seconds(compiling)} during the trace",
-            remedy="trace after the first step. If later steps compile, pad batches to one shape; "
-            "++env.JAX_EXPLAIN_CACHE_MISSES=true names the cause",
-        )
+        yield advise("compiles", f"XLA compiled for {units.seconds(compiling)} during the trace")
     elif stalled >= _LARGE:
-        yield Advice(
-            kind="input_stall",
-            evidence=f"the devices are idle for {units.percent(stalled)} of the time in long gaps, "
+        yield advise(
+            "input_stall",
+            f"the devices are idle for {units.percent(stalled)} of the time in long gaps, "
             "waiting for the host to bring input or launch the next step",
-            remedy="prefetch batches in a thread, and read the loss only every few steps",
         )
     if brief >= _LARGE and timings[0].device.name.startswith("GPU"):
-        remedy = "jit the whole step, and raise the batch"
+        remedy = REMEDIES["launch_bound"]
         if not _has_graphs(timings):
-            remedy += (
-                ". XLA's default CUDA graphs shorten such gaps, and this trace has none: time a "
-                "run without profile=true, and with xla_gpu_enable_command_buffer unset"
-            )
-        yield Advice(
-            kind="launch_bound",
-            evidence=f"the GPUs are idle for {units.percent(brief)} of the time in short gaps",
-            remedy=remedy,
+            remedy += f". {REMEDIES['launch_bound:no_graphs']}"
+        yield advise(
+            "launch_bound",
+            f"the GPUs are idle for {units.percent(brief)} of the time in short gaps",
+            remedy,
         )
 
 
-def _kernels(timings: Sequence[Timing], remedies: Remedies) -> Iterator[Advice]:
+def _kernels(timings: Sequence[Timing], subject: Subject) -> Iterator[Advice]:
     seconds: defaultdict[Work, float] = defaultdict(float)
     for timing in timings:
         for kernel in timing.device.kernels:
@@ -106,44 +91,34 @@ def _kernels(timings: Sequence[Timing], remedies: Remedies) -> Iterator[Advice]:
     def share(matches: Callable[[Work], bool]) -> float:
         return sum(spent for work, spent in seconds.items() if matches(work)) / total
 
+    def of_kernels(part: float) -> str:
+        return f"{units.percent(part)} of the kernels' time"
+
     def is_unfused(work: Work) -> bool:
         return work.kind == "attention" and not is_fused_attention(work.kernel, work.instruction)
 
     if (fp32 := share(lambda work: work.kind == "matmul" and work.operation.fp32)) >= _LARGE:
-        yield Advice(
-            kind="fp32_matmuls",
-            evidence=f"matmuls in fp32 take {units.percent(fp32)} of the kernels' time",
-            remedy=remedies.fp32_matmuls,
-        )
+        yield subject.fp32_matmuls(f"matmuls in fp32 take {of_kernels(fp32)}")
     if (unfused := share(is_unfused)) >= _NOTABLE:
-        yield Advice(
-            kind="attention_scores",
-            evidence=f"attention that keeps its scores in memory takes {units.percent(unfused)} of "
-            "the kernels' time",
-            remedy=remedies.attention_scores,
-        )
+        evidence = f"attention that keeps its scores in memory takes {of_kernels(unfused)}"
+        yield subject.attention_scores(evidence, even=False)  # a trace does not tell its lengths
     if (copies := share(lambda work: work.kernel in ("MemcpyH2D", "MemcpyD2H"))) >= _LARGE:
-        yield Advice(
-            kind="host_copies",
-            evidence=f"host copies take {units.percent(copies)} of the kernels' time",
-            remedy="keep state on the GPU, and send batches ahead, in a small dtype",
-        )
+        yield advise("host_copies", f"host copies take {of_kernels(copies)}")
 
 
 def _communication(timings: Sequence[Timing]) -> Iterator[Advice]:
     exposed = min(timing.share("communication") for timing in timings)  # of one that never waits
     if exposed >= _NOTABLE:
-        yield Advice(
-            kind="exposed_collectives",
-            evidence=f"collectives with no computation beside them take {units.percent(exposed)} "
+        yield advise(
+            "exposed_collectives",
+            f"collectives with no computation beside them take {units.percent(exposed)} "
             "of the time, even on the rank that waits least",
-            remedy="compare: jaxrig bench xla=auto,pipelined,pgle; or raise the batch per GPU",
         )
 
 
-def advise(timings: Sequence[Timing], remedies: Remedies = OF_ANY_TRACE) -> list[Advice]:
+def of_trace(timings: Sequence[Timing], subject: Subject) -> list[Advice]:
     """On CPU, kernels and collectives are not the GPU's, so only the host's faults are named."""
     advice = [*_slow_rank(timings), *_idle(timings)]
     if timings[0].device.name.startswith("GPU"):
-        advice += [*_communication(timings), *_kernels(timings, remedies), *_graphs(timings)]
+        advice += [*_communication(timings), *_kernels(timings, subject), *_graphs(timings)]
     return advice

@@ -1,4 +1,4 @@
-"""Which tip applies to a compiled step, with the evidence and what to try.
+"""The faults of a compiled step, each with its evidence. `advice.py` has their remedies.
 
 Each check speaks only when its fault takes a good share of the step's time or memory, so a sound
 program gets no advice.
@@ -10,16 +10,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxrig.advice import REMEDIES, Advice, Subject, advise
 from jaxrig.config.schema import Config
-from jaxrig.llama import choices
-from jaxrig.plan import cudnn, memory
+from jaxrig.hardware import cudnn
+from jaxrig.plan import memory
 from jaxrig.plan.hlo import Array, Module
 from jaxrig.plan.operations import Kernel, Loop, Operation, Start, has_matmul, walk
 from jaxrig.plan.rates import KERNEL_SECONDS, Rates, precision_of
 from jaxrig.plan.result import Estimate, Plan
-from jaxrig.plan.rewriting import Rewriting
 from jaxrig.plan.traced import Work
-from jaxrig.report.advice import Advice
 from jaxrig.util import units
 
 MIB = 2**20
@@ -45,13 +44,8 @@ class Evidence:
     devices: int  # that the step runs on
     peak_bytes: int
     config: Config | None  # None for a script, which the config does not steer
-    rewriting: Rewriting | None = None  # None for the built-in model
-
-    def remedy(self, rewrite: str, by_hand: str) -> str:
-        """A rewrite reaches only what is differentiated."""
-        if self.rewriting and self.work.trains:
-            return self.rewriting.remedy(rewrite, by_hand)
-        return by_hand
+    built_in: bool
+    subject: Subject
 
     def kernels(self) -> list[tuple[Kernel, int]]:
         return [(each, times) for each, times in walk(self.schedule) if isinstance(each, Kernel)]
@@ -75,21 +69,16 @@ def _fp32_matmuls(evidence: Evidence) -> Iterator[Advice]:
     if share < _FP32_SHARE:
         return
     largest = max((kernel for kernel, _ in large), key=lambda kernel: kernel.flops)
-    remedy = "cast both inputs of each matmul to bfloat16, and keep the weights in fp32"
-    if evidence.config and evidence.config.precision.name == "fp32":
-        remedy = "precision=bf16"
-    yield {
-        "kind": "fp32_matmuls",
-        "evidence": f"{sum(n for _, n in large)} large matmuls in fp32 take an estimated "
-        f"{share:.0%} of the kernels' time; the largest makes {_place(largest)}",
-        "remedy": evidence.remedy("bf16", remedy),
-    }
+    yield evidence.subject.fp32_matmuls(
+        f"{sum(n for _, n in large)} large matmuls in fp32 take an estimated {share:.0%} of the "
+        f"kernels' time; the largest makes {_place(largest)}"
+    )
 
 
 def _lost_kernels(evidence: Evidence) -> Iterator[Advice]:
     """XLA makes an FP8 matmul only of one exact pattern, and of anything else a slower one."""
     config, kernels = evidence.config, evidence.kernels()
-    if config is None or evidence.rewriting is not None:
+    if config is None or not evidence.built_in:
         return
     wide = [
         (kernel, times)
@@ -99,45 +88,18 @@ def _lost_kernels(evidence: Evidence) -> Iterator[Advice]:
         and precision_of(kernel.dtype) != "fp8"
     ]
     if wide:
-        yield {
-            "kind": "fp8_lost",
-            "evidence": f"{sum(times for _, times in wide)} matmuls a step should be FP8, and "
+        yield advise(
+            "fp8_lost",
+            f"{sum(times for _, times in wide)} matmuls a step should be FP8, and "
             f"compiled to {wide[0][0].dtype}; the first makes {wide[0][0].shape}",
-            "remedy": "make the model's widths and its tokens per GPU multiples of 16, and leave "
-            "XLA's flags for matmuls as they are",
-        }
+        )
     fused = {kernel.backward for kernel, _ in kernels if kernel.attention}
     if config.model.attention == "cudnn" and fused != {False, True}:
-        yield {
-            "kind": "cudnn_lost",
-            "evidence": "model.attention is cudnn, and the program lacks cuDNN's kernel for the "
+        yield advise(
+            "cudnn_lost",
+            "model.attention is cudnn, and the program lacks cuDNN's kernel for the "
             f"{'backward' if False in fused else 'forward'} pass",
-            "remedy": "see that the model calls its Kernels.attention",
-        }
-
-
-def _remedy_for_scores(evidence: Evidence, scores: Array, head_width: int) -> str:
-    """JAX refuses cuDNN's backward pass at an odd length, and some widths of a head."""
-    config = evidence.config
-    if config and config.model.attention == "xla":
-        remedy = "model.attention=cudnn, with precision=bf16"
-        if config.train.seq_len % 2:
-            remedy += " and an even train.seq_len"
-        if not choices.suits_cudnn(head_width):
-            remedy += f". That takes no heads of width {head_width}: use a multiple of 8, up to 128"
-        return remedy
-    remedy = 'jax.nn.dot_product_attention(q, k, v, implementation="cudnn"), in bfloat16'
-    if any(size % 2 for size in scores.dims if size >= _SHORTEST_SEQUENCE):
-        remedy += (
-            ". It needs even lengths: pad an odd one by a token, and give the true lengths as "
-            "query_seq_lengths and key_value_seq_lengths"
         )
-    if not cudnn.takes_heads(evidence.rates.gpu, head_width):
-        remedy += (
-            f". It takes no heads of width {head_width} here: use a multiple of 8, up to 128 (256 "
-            "from Hopper on)"
-        )
-    return remedy
 
 
 def _padded_elements(array: Array) -> int:
@@ -150,28 +112,29 @@ def _padded_elements(array: Array) -> int:
 
 def _attention_scores(evidence: Evidence) -> Iterator[Advice]:
     """Scores come from a batched matmul over a head's width, and go through an exponential."""
+    if not evidence.rates.gpu.peak_tflops("bf16"):
+        return
     exponentials = {
         _padded_elements(instruction.arrays[0]): instruction.arrays[0]
         for computation in evidence.module.computations.values()
         for instruction in computation.values()
         if instruction.opcode == "exponential"
     }
-    for kernel, _ in evidence.kernels() if evidence.rates.gpu.peak_tflops("bf16") else ():
+    for kernel, _ in evidence.kernels():
         if kernel.result is None or not kernel.batched:
             continue
         scores = exponentials.get(_padded_elements(kernel.result))
         if scores is None:
             continue
         head_width = kernel.flops / (2 * kernel.result.elements)
-        long = sum(size >= _SHORTEST_SEQUENCE for size in scores.dims) >= 2
-        if head_width <= _WIDEST_HEAD and long and scores.bytes >= _LARGE_SCORES_BYTES:
-            by_hand = _remedy_for_scores(evidence, scores, round(head_width))
-            yield {
-                "kind": "attention_scores",
-                "evidence": f"attention writes its scores to memory, {units.size(scores.bytes)} "
-                f"at a time: {_place(kernel)}",
-                "remedy": evidence.remedy("flash", by_hand),
-            }
+        lengths = [size for size in scores.dims if size >= _SHORTEST_SEQUENCE]
+        if head_width <= _WIDEST_HEAD and len(lengths) >= 2 and scores.bytes >= _LARGE_SCORES_BYTES:
+            yield evidence.subject.attention_scores(
+                f"attention writes its scores to memory, {units.size(scores.bytes)} at a time: "
+                f"{_place(kernel)}",
+                even=all(size % cudnn.LENGTH_MULTIPLE == 0 for size in lengths),
+                head_width=round(head_width),
+            )
             return
 
 
@@ -193,12 +156,11 @@ def _undonated_state(evidence: Evidence) -> Iterator[Advice]:
         return
     if size >= max(_UNDONATED_SHARE * evidence.peak_bytes, _UNDONATED_BYTES):
         names = dict.fromkeys(memory.argument_name(each).partition(".")[0] for each in copied)
-        yield {
-            "kind": "undonated_state",
-            "evidence": f"{units.size(size)} of state ({', '.join(list(names)[:4])}) is not "
+        yield advise(
+            "undonated_state",
+            f"{units.size(size)} of state ({', '.join(list(names)[:4])}) is not "
             "donated, so each GPU holds the old and the new at once",
-            "remedy": 'donate it: jax.jit(step, donate_argnums=...), or donate="all" in Equinox',
-        }
+        )
 
 
 def _repeated_work(evidence: Evidence) -> Iterator[Advice]:
@@ -207,14 +169,11 @@ def _repeated_work(evidence: Evidence) -> Iterator[Advice]:
     if not asked or evidence.devices == 1 or executed < _LARGE_MATMUL_FLOPS:
         return
     if (ratio := executed * evidence.devices / asked) >= _REPEATED:
-        yield {
-            "kind": "repeated_work",
-            "evidence": f"the {evidence.devices} GPUs together run {ratio:.1f} times the step's "
+        yield advise(
+            "repeated_work",
+            f"the {evidence.devices} GPUs together run {ratio:.1f} times the step's "
             "FLOPs: they repeat each other's matmuls",
-            "remedy": "shard the batch over every mesh axis that does not split the weights, with "
-            "jax.device_put(batch, NamedSharding(mesh, P(...))), and keep the activations so with "
-            "jax.lax.with_sharding_constraint",
-        }
+        )
 
 
 def _launch_bound(evidence: Evidence) -> Iterator[Advice]:
@@ -225,40 +184,38 @@ def _launch_bound(evidence: Evidence) -> Iterator[Advice]:
     share = launches * KERNEL_SECONDS / step
     if share < _LAUNCH_SHARE:
         return
-    remedy = "give each kernel more work: a larger batch, or jax.vmap over several seeds or models"
+    remedy = REMEDIES["launch_bound"]
     in_loops = sum(times for _, times in evidence.kernels() if times > 1)
     if evidence.config:
-        remedy = "give each kernel more work: a larger train.batch_per_device"
+        remedy = REMEDIES["launch_bound:workload"]
     elif 2 * in_loops > launches:
-        remedy += (
-            ". Most are in loops, where lax.scan(..., unroll=8) lets XLA fuse across iterations"
-        )
-    yield {
-        "kind": "launch_bound",
-        "evidence": f"the step launches {launches:,} kernels, so short that the launches take an "
-        f"estimated {share:.0%} of its time",
-        "remedy": remedy,
-    }
+        remedy += f". {REMEDIES['launch_bound:loops']}"
+    yield advise(
+        "launch_bound",
+        f"the step launches {launches:,} kernels, so short that the launches take an estimated "
+        f"{share:.0%} of its time",
+        remedy,
+    )
 
 
-def _remedy_for_exposed(evidence: Evidence, busy: float) -> str:
-    """The first of the tips that this program has not had the good of yet."""
+def _why_exposed(evidence: Evidence, busy: float) -> str:
+    """The first cause whose remedy this program has not had the good of yet."""
     flags = os.environ.get("XLA_FLAGS", "")  # this runs in the compiler's process
     scheduler = "xla_gpu_enable_latency_hiding_scheduler="
     on_by_itself = evidence.rates.gpu.capability >= (9, 0)
     if "xla_gpu_disable_async_collectives" in flags:
-        return "take out xla_gpu_disable_async_collectives"
+        return "exposed_collectives:synchronous"
     if f"{scheduler}false" in flags or not (on_by_itself or f"{scheduler}true" in flags):
-        return "xla=overlap, which turns the latency hiding scheduler on"
+        return "exposed_collectives:scheduler"
     times = evidence.times
     computing = sum(times["time_seconds"].values()) - times["exposed_comm_seconds"]
     if busy > computing:
-        return "a larger batch for each GPU: the links are busy for longer than the GPU computes"
+        return "exposed_collectives:links"
     loops = [each for each, _ in walk(evidence.schedule) if isinstance(each, Loop)]
     looped = [s for loop in filter(has_matmul, loops) for s in loop.body if isinstance(s, Start)]
     if looped and not any(start.prefetched for start in looped) and "_pipeline" not in flags:
-        return "xla=pipelined, which moves a loop's collectives into the neighbouring iteration"
-    return "a larger batch for each GPU, or a layout with less traffic; `jaxrig tune` tries flags"
+        return "exposed_collectives:loop"
+    return "exposed_collectives"
 
 
 def _collectives(evidence: Evidence) -> Iterator[Advice]:
@@ -274,26 +231,18 @@ def _collectives(evidence: Evidence) -> Iterator[Advice]:
         f"the GPU waits for an estimated {units.seconds(exposed)}, {exposed / step:.0%} of a step"
     )
     if count >= _MANY_COLLECTIVES and sum(seconds for _, _, seconds in small) > busy / 2:
-        remedy = "xla=combined, or fewer and larger arrays in the collectives"
-        if count > 2 * len(small):
-            remedy = (
-                "XLA cannot join collectives across a loop's iterations: unroll the loop "
-                "(lax.scan(..., unroll=True)), or move them out of it"
-            )
-        yield {
-            "kind": "small_collectives",
-            "evidence": f"{count} collectives a step are under "
-            f"{units.size(_SMALL_COLLECTIVE_BYTES)}, where latency outweighs bandwidth; {waits}",
-            "remedy": remedy,
-        }
+        yield advise(
+            "small_collectives:loop" if count > 2 * len(small) else "small_collectives",
+            f"{count} collectives a step are under {units.size(_SMALL_COLLECTIVE_BYTES)}, where "
+            f"latency outweighs bandwidth; {waits}",
+        )
         return
     longest, times, _ = max(timed, key=lambda row: row[2])
-    yield {
-        "kind": "exposed_collectives",
-        "evidence": f"{waits}, for collectives; the longest is {times} x {longest.kind} of "
+    yield advise(
+        _why_exposed(evidence, busy),
+        f"{waits}, for collectives; the longest is {times} x {longest.kind} of "
         f"{units.size(longest.bytes)} in {longest.dtype}",
-        "remedy": _remedy_for_exposed(evidence, busy),
-    }
+    )
 
 
 def of_program(evidence: Evidence) -> list[Advice]:
@@ -315,9 +264,9 @@ def of_peak(plan: Plan, needed: int, ways: Sequence[str]) -> Advice:
     risk = "Near the limit XLA gives up overlap to save memory, and an allocation may still fail"
     if needed > limit:
         risk = "It will run out of memory"
-    return {
-        "kind": "near_memory_limit",
-        "evidence": f"the step needs {needed / limit:.0%} of the {units.size(limit)} that JAX "
-        f"takes, most of it for {max(parts, key=parts.__getitem__)}. {risk}",
-        "remedy": "; or ".join(ways),
-    }
+    return advise(
+        "near_memory_limit",
+        f"the step needs {needed / limit:.0%} of the {units.size(limit)} that JAX takes, most of "
+        f"it for {max(parts, key=parts.__getitem__)}. {risk}",
+        "; or ".join(ways),
+    )
