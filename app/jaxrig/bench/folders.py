@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxrig.bench.trials import Entrant
+from jaxrig.bench.trials import Entrant, stamp
 from jaxrig.config import secrets
 from jaxrig.job import record
 from jaxrig.job.site import Site
@@ -22,7 +22,6 @@ SETUP_FORMAT = 1
 _CODE = (".py", ".so", ".yaml", ".yml", ".toml", ".gin", ".json", ".cfg", ".ini")
 _NOT_CODE = ("outputs", "__pycache__", "node_modules", "site-packages", "wandb")
 _MOST_FILES = 50_000  # to look through; past them, nothing is resumed
-_MOST_READ_BYTES = 2**20  # a larger file is known by its size and date
 # What a new terminal, container or allocation changes.
 _PASSING_VARIABLES = (
     *("_", "SHLVL", "PWD", "OLDPWD", "HOSTNAME", "TMPDIR", "COLUMNS", "LINES", "LS_COLORS"),
@@ -30,19 +29,6 @@ _PASSING_VARIABLES = (
     *("VSCODE_", "MAKE", "MFLAGS", "SLURM", "SRUN_", "OMPI_", "PMI", "KUBERNETES_", "PYTEST_"),
 )
 _held: list[object] = []  # locks, until this process ends
-
-
-def stamp(name: str) -> str | None:
-    """What changes when a file does. None if there is no such file."""
-    try:
-        if not os.path.isfile(name):
-            return None
-        status = os.stat(name)
-        if status.st_size > _MOST_READ_BYTES:
-            return f"{status.st_size} {status.st_mtime_ns}"
-        return hashlib.sha256(Path(name).read_bytes()).hexdigest()
-    except OSError:
-        return None
 
 
 def _files_under(root: str, results: str | None) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """Run trials in fresh processes, and keep each one as it ends."""
 
+import hashlib
 import json
 import math
+import os
 import random
 import shutil
 from collections.abc import Sequence
@@ -10,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from jaxrig.bench import folders, scrape, statistics
+from jaxrig.bench import scrape, statistics
 from jaxrig.bench.losses import Curve
 from jaxrig.bench.statistics import Schedule
 from jaxrig.config.arms import Arm
@@ -26,6 +28,10 @@ from jaxrig.rewrite import record
 from jaxrig.util import paths, units
 from jaxrig.util.errors import UsageError, say, warn
 from jaxrig.util.paths import PROGRAMS_VARIABLE
+
+TRIAL = "jaxrig.train.loop:trial"
+TRIAL_FORMAT = 1
+_MOST_READ_BYTES = 2**20  # a larger file is known by its size and date
 
 
 @dataclass(frozen=True)
@@ -120,10 +126,6 @@ def twins(entrants: Sequence[Entrant], programs: Sequence[str | None]) -> dict[i
     return found
 
 
-TRIAL = "jaxrig.train.loop:trial"
-TRIAL_FORMAT = 1
-
-
 class Stopped(Exception):
     def __init__(self, signal: int) -> None:
         self.code = 128 + signal
@@ -210,6 +212,19 @@ def _of_workload(outcome: Outcome) -> Trial:
     )
 
 
+def stamp(name: str) -> str | None:
+    """What changes when a file does. None if there is no such file."""
+    try:
+        if not os.path.isfile(name):
+            return None
+        status = os.stat(name)
+        if status.st_size > _MOST_READ_BYTES:
+            return f"{status.st_size} {status.st_mtime_ns}"
+        return hashlib.sha256(Path(name).read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
 def _holds_files(folder: Path) -> bool:
     return folder.is_dir() and any(folder.iterdir())
 
@@ -248,7 +263,7 @@ def _run(entrant: Entrant, folder: Path, programs: Path | None) -> Trial:
         trial,
         wall_seconds=outcome.seconds,
         program=site.peers.first(program),
-        modules={name: folders.stamp(name) for name in imported},
+        modules={name: stamp(name) for name in imported},
     )
 
 
