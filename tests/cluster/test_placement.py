@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.cluster import launchers as cluster
-from jaxrig.cluster import slurm
+from jaxrig.cluster import schedulers
 from jaxrig.cluster.placement import Member, place
 from jaxrig.util.errors import UsageError
 from support import config_of
@@ -68,7 +68,7 @@ numbers = st.from_regex(r"[0-9]{1,3}", fullmatch=True)
 )
 def test_the_first_host_of_a_slurm_list(parts, other):
     text = "".join(f"{label}[{first}{rest}]" for label, first, rest in parts)
-    assert slurm.first_host(f"{text},{other}") == "".join(
+    assert schedulers.first_host(f"{text},{other}") == "".join(
         label + first for label, first, _ in parts
     )
 

@@ -3,33 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from jaxrig.cluster import kubeflow, mpich, openmpi, sagemaker, skypilot, slurm, torchrun
-from jaxrig.cluster.launchers import (
-    LEFT_OVER,
-    LOOPBACK,
-    RANK_VARIABLE,
-    Cluster,
-    integer,
-    one_per_host,
-    parse_address,
-)
+from jaxrig.cluster import schedulers
+from jaxrig.cluster.launchers import LOOPBACK, RANK_VARIABLE, Cluster, one_per_host, parse_address
+from jaxrig.cluster.schedulers import LEFT_OVER, SCHEDULERS, Variables
 from jaxrig.config.schema import MOST_DEVICES, MOST_DEVICES_PER_HOST, MOST_HOSTS, LaunchConfig
 from jaxrig.hardware.checks import Finding
 from jaxrig.util.errors import UsageError
-
-# One launcher often starts another (mpirun uses srun, which may run torchrun), and the variables
-# of both are then set. The innermost knows which process this is, so it is asked first.
-_SCHEDULERS = (
-    torchrun.detect_itself,
-    openmpi.detect,
-    mpich.detect_hydra,
-    slurm.detect,
-    mpich.detect,
-    torchrun.detect,
-    kubeflow.detect,
-    skypilot.detect,
-    sagemaker.detect,
-)
 
 
 def _by_hand(launch: LaunchConfig, environ: Mapping[str, str]) -> Cluster:
@@ -40,7 +19,7 @@ def _by_hand(launch: LaunchConfig, environ: Mapping[str, str]) -> Cluster:
                 f"launch.nodes={nodes} needs launch.node_rank",
                 remedy=f"give each host its own number from 0 to {nodes - 1}",
             )
-        rank = integer(environ, "JOB_COMPLETION_INDEX")
+        rank = Variables(environ).number("JOB_COMPLETION_INDEX")
     if (rank := rank or 0) >= nodes:
         raise UsageError(
             f"launch.node_rank={rank} is outside launch.nodes={nodes}",
@@ -71,8 +50,8 @@ def _check_counts(cluster: Cluster) -> None:
 
 
 def _from_scheduler(environ: Mapping[str, str]) -> Cluster | None:
-    for ask in _SCHEDULERS:
-        if cluster := ask(environ):
+    for ask in SCHEDULERS:
+        if cluster := ask(Variables(environ)):
             _check_counts(cluster)
             return cluster
     return None
@@ -85,14 +64,14 @@ def left_alone(launch: LaunchConfig, environ: Mapping[str, str]) -> Finding | No
     """
     if launch.nodes or not _asks_scheduler(launch, environ) or _from_scheduler(environ):
         return None
-    if (nodes := slurm.allocated_nodes(environ)) > 1:
+    if (nodes := schedulers.slurm_nodes(Variables(environ))) > 1:
         return Finding(
             "warning",
             "hosts",
             f"Slurm gave this job {nodes} nodes, but without srun only this one is used",
             "start it as `srun jaxrig ...`, or ask for launch.nodes=1",
         )
-    if hint := torchrun.left_alone(environ) or kubeflow.left_alone(environ):
+    if hint := schedulers.sign_of_more_hosts(Variables(environ)):
         return Finding(
             "problem",
             "hosts",

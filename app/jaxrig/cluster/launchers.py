@@ -1,8 +1,6 @@
-"""A launcher's place among the others, and what the schedulers' modules share."""
+"""A launcher's place among the others, and the address at which they meet."""
 
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxrig.util.errors import UsageError
@@ -10,7 +8,6 @@ from jaxrig.util.errors import UsageError
 DEFAULT_PORT = 29500
 LOOPBACK = "127.0.0.1"
 RANK_VARIABLE = "JAXRIG_RANK"
-LEFT_OVER = "if it is left over from another job, use launch.scheduler=none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,26 +30,6 @@ def one_per_host(source: str, hosts: int, index: int, address: str | None = None
     return Cluster(
         source=source, launchers=hosts, index=index, hosts=hosts, host=str(index), address=address
     )
-
-
-def job_port(number: int) -> int:
-    """An even port below the ephemeral range. JAX's coordinator takes the one after it."""
-    return 20000 + 2 * (number % 4500)
-
-
-def integer(environ: Mapping[str, str], name: str) -> int:
-    value = environ.get(name, "")
-    if not (value.isascii() and value.isdigit() and len(value) < 20):
-        raise UsageError(
-            f"the scheduler's {name} is {value!r}, not a number",
-            remedy=LEFT_OVER,
-        )
-    return int(value)
-
-
-def host_count(environ: Mapping[str, str], tasks: int, tasks_here: str) -> int:
-    """From the variable that holds the number of tasks on this host."""
-    return math.ceil(tasks / max(integer(environ, tasks_here), 1))
 
 
 def parse_address(text: str) -> tuple[str, int]:
