@@ -120,7 +120,7 @@ def test_the_parent_never_imports_jax(cli):
     code = """
 import sys
 from jaxrig.cli import main
-from jaxrig.commands import bench, doctor, env, plan, run, tune
+from jaxrig.commands import bench, doctor, env, plan, run
 from jaxrig.job import preflight
 assert main(["env", "xla=pipelined"]) == 0
 assert not {"jax", "jaxlib"} & set(sys.modules)

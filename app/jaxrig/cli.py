@@ -1,8 +1,8 @@
 """Arguments in, one command called, errors to exit codes."""
 
 import contextlib
-import importlib
 import os
+import pkgutil
 import shlex
 import signal
 import sys
@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jaxrig.cluster import sagemaker
 from jaxrig.cluster.peers import HostLost
 from jaxrig.commands.help import COMMANDS, USAGE, of_command
 from jaxrig.commands.invocation import Invocation
@@ -34,6 +33,8 @@ _SPELLINGS = {
 }
 _TAKE_A_VALUE = ("--config-name", "--config-path", "--cfg", "--package")
 _NOT_ON_THE_SAME_GPUS = ("plan", "export", "doctor")  # as the run whose config.yaml they get
+# With which SageMaker starts an image. It names no command, so that JAXRIG_ARGS can.
+_SAGEMAKERS_WORD = "train"
 _HELP = ("-h", "--help", "help")
 
 
@@ -133,7 +134,7 @@ def _with_experiment(invocation: Invocation, name: str | None, folder: str | Non
 
 def interpret(argv: Sequence[str], standing: str = "") -> Invocation:
     """`standing` is the text of JAXRIG_ARGS, which the command line overrides."""
-    if argv and argv[0] == sagemaker.ARGUMENT:  # it names no command, so that JAXRIG_ARGS can
+    if argv and argv[0] == _SAGEMAKERS_WORD:
         argv = argv[1:]
     words = _with_standing(_split(argv), standing)
     command, options, after, path = words.command or "run", words.options, words.script, None
@@ -164,12 +165,15 @@ def interpret(argv: Sequence[str], standing: str = "") -> Invocation:
     return _with_experiment(invocation, name, folder) if name or folder else invocation
 
 
-def _module(invocation: Invocation) -> str:
+def _handler(invocation: Invocation) -> str:
+    """By name, so that a command imports only what it needs."""
     if invocation.show_config:
-        return "show_config"
+        return "show_config:main"
     if invocation.multirun and invocation.command == "run":  # the others sweep without being asked
-        return "multirun"
-    return invocation.command
+        return "multirun:main"
+    if invocation.command == "tune":
+        return "bench:tune"
+    return f"{invocation.command}:main"
 
 
 def _call(argv: Sequence[str]) -> int:
@@ -187,7 +191,7 @@ def _call(argv: Sequence[str]) -> int:
 
         for note in differences(invocation, Path(invocation.repeats)):
             warn(note)
-    return importlib.import_module(f"jaxrig.commands.{_module(invocation)}").main(invocation)
+    return pkgutil.resolve_name(f"jaxrig.commands.{_handler(invocation)}")(invocation)
 
 
 class _Terminated(KeyboardInterrupt):
