@@ -9,8 +9,7 @@ from jaxrig.bench import losses, statistics
 from jaxrig.bench.statistics import Comparison
 from jaxrig.bench.trials import Entrant, Trial, schedule_of
 from jaxrig.config import secrets
-from jaxrig.config.baked import without_baked
-from jaxrig.config.overrides import command_line
+from jaxrig.config.overrides import command_line, without_baked
 from jaxrig.job import record
 from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.report.bench_result import ArmResult, BenchResult, Verdict

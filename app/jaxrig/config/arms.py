@@ -16,9 +16,8 @@ from typing import Any
 
 from jaxrig.config import groups, secrets
 from jaxrig.config import overrides as words
-from jaxrig.config.baked import without_baked
 from jaxrig.config.compose import chosen
-from jaxrig.config.overrides import ENV_PREFIX, FLAG_PREFIX, Override, Overrides
+from jaxrig.config.overrides import ENV_PREFIX, FLAG_PREFIX, Override, Overrides, without_baked
 from jaxrig.util.errors import UsageError, closest
 
 

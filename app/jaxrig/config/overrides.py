@@ -1,10 +1,10 @@
-"""The words of a command line, as overrides and sweeps."""
+"""What the user sets: the words of a command line, as overrides and sweeps, and variables."""
 
 import itertools
 import math
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,8 @@ _PAIR = re.compile(r"""(\w+)\s*:\s*('[^']*'|"[^"]*"|[^,{}]+)""")
 MOST_ARMS = 256  # of a sweep, in all
 MOST_NESTING = 16  # of brackets in an override, of a YAML file, and of files that include others
 FLAG_PREFIX, ENV_PREFIX = "xla.flags.", "env."
+# The Dockerfile sets each default twice: as NAME, for plain python, and with this before the name.
+_BAKED_PREFIX = "JAXRIG_BAKED_"
 # Paths, ids and patterns, where Hydra would take a comma for a sweep and 007 for a number.
 TEXT_KEYS = (
     "run_dir",
@@ -260,3 +262,12 @@ def command_line(overrides: Iterable[Override]) -> str:
         else:
             words.append(str(override))
     return shlex.join([*files.values(), *words])
+
+
+def without_baked(environ: Mapping[str, str]) -> dict[str, str]:
+    """A variable that still equals the image's record of it was not set by the user."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if environ.get(_BAKED_PREFIX + name) != value and not name.startswith(_BAKED_PREFIX)
+    }

@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.config import secrets
-from jaxrig.config.baked import without_baked
-from jaxrig.config.overrides import Overrides, value_of
+from jaxrig.config.overrides import Overrides, value_of, without_baked
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Memory, Sizing
 from jaxrig.llama.choices import keeping
