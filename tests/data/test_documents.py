@@ -83,7 +83,7 @@ def test_the_cache_serves_until_a_file_or_the_tokenizer_changes(
         while jsonl.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of files is coarse
             jsonl.write_text(jsonl.read_text().replace("cat", "mat"))
             os.utime(jsonl, ns=(before.st_atime_ns, before.st_mtime_ns))
-        with pytest.raises(UsageError, match="pip install tokenizers"):
+        with pytest.raises(ImportError, match="tokenizers"):
             tokens_of(jsonl, tokenizer=folder)
     second = tokens_of(jsonl, tokenizer=folder)
     write_tokenizer(folder, **CHAT)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import socket
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -72,7 +71,6 @@ def point_at(monkeypatch, port):
 @pytest.fixture(autouse=True)
 def requests(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAXRIG_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -98,9 +96,6 @@ def test_files_are_downloaded_once_and_then_need_no_hub(requests, monkeypatch, c
     capsys.readouterr()
     assert fetch("owner/model", [*patterns, "model.*"], "key") == folder
     assert (requests, capsys.readouterr().err) == ([], "")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(UsageError, match="pip install huggingface_hub"):
-        fetch("owner/other", patterns, "key")
 
 
 @pytest.fixture
@@ -119,17 +114,6 @@ def test_without_the_hub_only_what_is_cached_is_served(monkeypatch, dead_port):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UsageError, match="unset HF_HUB_OFFLINE"):
         fetch("owner/other", ["config.json"], "key")
-
-
-def test_a_listing_of_format_1_still_names_its_snapshot(tmp_path, monkeypatch, dead_port):
-    folder = tmp_path / "elsewhere/models--owner--model/snapshots" / ("a" * 40)
-    for path in (folder, tmp_path / "cache/hub"):
-        path.mkdir(parents=True)
-    (folder / "config.json").write_text("{}")
-    listing = {"format": 1, "folder": str(folder), "files": {"config.json": 2}, "expires": None}
-    (tmp_path / "cache/hub/owner--model.json").write_text(json.dumps(listing))
-    point_at(monkeypatch, dead_port)
-    assert fetch("owner/model", ["config.json"], "key") == folder
 
 
 @pytest.mark.parametrize(

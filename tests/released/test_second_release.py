@@ -1,6 +1,5 @@
 """What commit 0304564 stored. Its run saved at step 2 and went on to step 12, in a sixth epoch."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -9,8 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxrig.data import corpus
-from support import config_of, losses
+from support import losses
 
 STORED = Path(__file__).with_name("0304564")
 JOB = """model.width=4 model.layers=1 model.heads=2 model.kv_heads=1 model.mlp_width=8
@@ -44,16 +42,3 @@ def test_its_export_is_replaced_by_one_with_the_same_weights_and_sizes(stored):
     config = json.loads((STORED / "hf/config.json").read_text())
     stated = {key: value for key, value in config.items() if value is not None}
     assert stored.read("hf/config.json").items() >= stated.items()
-
-
-def test_its_token_cache_is_found_and_read(stored, cache, monkeypatch):
-    monkeypatch.chdir(stored.folder)
-    status = Path("docs.jsonl").stat()
-    file = [str(Path("docs.jsonl").resolve()), status.st_size, status.st_mtime_ns]
-    key = [1, [[*file, status.st_ctime_ns]], [["JSON"], None, "7b69ab6c724602a5"]]
-    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
-    (cache / "tokens").mkdir(exist_ok=True)
-    for suffix in (".bin", ".json"):
-        shutil.copy(f"tokens/entry{suffix}", cache / "tokens" / f"{name}{suffix}")
-    (shard,) = corpus.open_corpus(config_of(*JOB)).shards
-    assert (shard.path.stem, shard.tokens) == (name, 175)

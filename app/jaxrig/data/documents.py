@@ -99,33 +99,16 @@ def made_once(path: Path, find: Callable[[], Found | None], make: Callable[[], F
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
     name = _name(kinds, list(kinds.values()), config.data.field, tokenizer.digest(config))
     path = entry_path(name)
-    entry = made_once(path, lambda: _stored(path, config), lambda: _store(path, kinds, config))
+    entry = made_once(path, lambda: _stored(path), lambda: _store(path, kinds, config))
     return Shard(path, np.dtype(entry["dtype"]), 0, entry["tokens"]), entry
 
 
-def _stored(path: Path, config: Config) -> Entry | None:
-    entry: Any = read_record(path.with_suffix(".json"), "tokens", "dtype")
+def _stored(path: Path) -> Entry | None:
+    entry: Any = read_record(path.with_suffix(".json"), *Entry.__annotations__)
     if not entry or not path.exists():
         return None
     whole = path.stat().st_size == entry["tokens"] * np.dtype(entry["dtype"]).itemsize
-    if not whole:
-        return None
-    return entry if "end_tokens" in entry else _completed(path, entry, tokenizer.load(config))
-
-
-def _completed(path: Path, entry: Entry, encoder: Encoder) -> Entry | None:
-    """An entry that does not name its end may have a start or an end twice, and is then no use."""
-    if isinstance(encoder, tokenizer.Subwords):
-        frame, found = [*encoder.start, encoder.end], 0
-        with path.open("rb") as file:
-            while (ids := np.fromfile(file, entry["dtype"], text.BLOCK)).size:
-                found += int(np.isin(ids, frame).sum())
-        if found != len(frame) * entry["documents"]:
-            return None
-    entry["end_tokens"] = [encoder.end]
-    with contextlib.suppress(OSError):
-        write_json(path.with_suffix(".json"), entry)
-    return entry
+    return entry if whole else None
 
 
 def check_vocabulary(config: Config, encoder: Encoder) -> None:

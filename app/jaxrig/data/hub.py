@@ -1,6 +1,5 @@
 """A Hugging Face id or a folder, as a local folder. huggingface_hub downloads and caches."""
 
-import fnmatch
 import os
 import re
 import time
@@ -8,10 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrig.data.needs import library
 from jaxrig.util.errors import UsageError, closest
-from jaxrig.util.folders import read_record
-from jaxrig.util.paths import cache_dir
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRY_LATER = (429, 500, 502, 503, 504)
@@ -44,7 +40,6 @@ def fetch(name: str, patterns: Sequence[str], key: str) -> Path:
         raise UsageError(f"{key}={name} is a file", remedy=f"give its folder: {folder.parent}")
     if not _HUB_ID.fullmatch(name):
         raise _no_folder(name, key)
-    library("huggingface_hub", f"{key}={name}, which is not a folder here,")
     for attempt in range(_RETRIES + 1):
         try:
             return _download(name, patterns)
@@ -72,17 +67,9 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     repository, commit = Path(constants.HF_HUB_CACHE, f"models--{spelt}"), None
     if (repository / "trees").is_dir() and (repository / "refs/main").is_file():
         commit = (repository / "refs/main").read_text().strip() or None
-    listing = read_record(cache_dir() / "hub" / f"{spelt}.json", "folder", "files")
-    if listing and os.path.isdir(listing["folder"]):  # format 1 of jaxrig's own cache: only read
-        snapshot = Path(listing["folder"])
-        wanted = [f for p in patterns for f in fnmatch.filter(listing["files"], p)]
-        if wanted and all((snapshot / file).exists() for file in wanted):
-            return snapshot
-        repository, commit = snapshot.parents[1], snapshot.name
     folder = snapshot_download(
         name,
         revision=commit,
-        cache_dir=repository.parent,
         allow_patterns=list(patterns),
         ignore_patterns=None if "/" in "".join(patterns) else "*/*",
         tqdm_class=Bar,

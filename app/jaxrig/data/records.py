@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxrig.data.needs import library
 from jaxrig.util.errors import UsageError, closest
 from jaxrig.util.text import BLOCK, head, open_bytes, open_text
 
@@ -297,7 +296,8 @@ def csv_names(path: Path, field: str | None) -> list[str]:
 
 
 def _parquet_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:
-    parquet = library("pyarrow.parquet", f"reading {path}")
+    from pyarrow import parquet
+
     table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
     names = choose(table.schema_arrow.names)
     for group in map(table.metadata.row_group, range(table.num_row_groups)):
@@ -314,7 +314,8 @@ def _parquet_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict
 
 def _arrow_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:
     """`datasets` writes the streaming format. Feather's has a mark before the same stream."""
-    ipc = library("pyarrow.ipc", f"reading {path}")
+    from pyarrow import ipc
+
     if head(path).startswith(_FEATHER):
         file.read(len(_FEATHER))
     batches = ipc.open_stream(file)
@@ -325,11 +326,12 @@ def _arrow_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[s
 
 
 def table_rows(path: Path, kind: str, choose: Columns) -> Iterator[dict[str, Any]]:
-    arrow = library("pyarrow", f"reading {path}")
+    import pyarrow  # it is slow to import
+
     try:
         with open_bytes(path) as file:
             yield from (_parquet_rows if kind == "Parquet" else _arrow_rows)(path, file, choose)
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{path} is not a whole {kind} file of text: {error}",
             remedy="download or write it again",

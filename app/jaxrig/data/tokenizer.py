@@ -18,7 +18,6 @@ import numpy as np
 
 from jaxrig.config.schema import Config
 from jaxrig.data import hub
-from jaxrig.data.needs import library
 from jaxrig.util.errors import UsageError
 from jaxrig.util.paths import private_dir, writable_dir, write_text
 
@@ -310,8 +309,9 @@ def _array(encoding: Any) -> np.ndarray:
 
 def _loaded(files: dict[str, Path]) -> Any:
     """A saved tokenizer may truncate and pad, which would lose text and add filler."""
+    import tokenizers  # a cache that serves needs none
+
     path, missing = files[MAIN], _missing_tokens(files)
-    tokenizers = library("tokenizers", f"reading {path}")
     content = read_json(path) | {"truncation": None, "padding": None}
     try:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))

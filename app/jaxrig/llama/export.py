@@ -15,10 +15,10 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
+import safetensors.numpy
 import tensorstore
 
 from jaxrig.config.schema import PRECISIONS, Config
-from jaxrig.data.needs import library
 from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
 from jaxrig.llama.config import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.llama.export_folder import Destination
@@ -104,10 +104,9 @@ def _saved(step: Path, model: ModelConfig, table: list[Parameter]) -> Tensors:
 
 
 def _save_file(tensors: dict[str, np.ndarray], path: Path) -> None:
-    cannot_write = library("safetensors", "jaxrig export").SafetensorError
     try:
-        library("safetensors.numpy", "jaxrig export").save_file(tensors, path, {"format": "pt"})
-    except cannot_write as error:
+        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
         raise OSError(0, str(error)) from None
 
 
@@ -190,7 +189,6 @@ def _describe(config: Config, model: ModelConfig, step: Path, out: Path) -> None
 
 def _dtype_in(out: Path) -> str:
     """Of the export that is there. A file that does not open will not compare as equal either."""
-    safetensors = library("safetensors", "jaxrig export")
     for path in out.glob("*.safetensors"):
         unreadable = contextlib.suppress(safetensors.SafetensorError, OSError)
         with unreadable, safetensors.safe_open(path, framework="np") as file:

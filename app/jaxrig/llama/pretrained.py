@@ -9,9 +9,9 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
+import safetensors
 
 from jaxrig.data import hub
-from jaxrig.data.needs import library
 from jaxrig.llama import config_json
 from jaxrig.llama.config import EMBEDDING, HEAD, ModelConfig, Parameter, parameters
 from jaxrig.util import paths
@@ -31,7 +31,6 @@ _COMPARED_ROWS = 4096  # at a time
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Closed after each read: the pages of a file that stayed mapped would count as memory."""
-    safetensors = library("safetensors", KEY)
     try:
         with safetensors.safe_open(path, framework="np") as file:
             yield file
