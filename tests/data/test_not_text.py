@@ -47,9 +47,7 @@ def test_a_start_or_an_end_that_is_spelled_out_comes_once(tmp_path, tokens_of, k
     assert tokens_of(tmp_path / "*.txt", tokenizer=folder) == plain
 
 
-def test_an_older_cache_entry_which_may_have_a_doubled_end_is_made_again(
-    tmp_path, tokens_of, configure
-):
+def test_an_older_cache_entry_with_a_doubled_end_is_made_again(tmp_path, tokens_of, configure):
     path, folder = jsonl(tmp_path / "a.jsonl", TEXTS), write_tokenizer(tmp_path / "tokenizer")
     right = tokens_of(path, tokenizer=folder)
     cached = corpus.open_corpus(configure(path, tokenizer=folder)).shards[0].path

@@ -1,33 +1,28 @@
-"""Conversations become tokens once, in the cache that documents use.
+"""Conversations become tokens once. An entry of the cache has these files:
 
 NAME.bin       each token as a uint32: twice its id, and one more if it counts in the loss
 NAME.lengths   each conversation's number of tokens, as a uint32
 NAME.hashes    a uint32 of each conversation's messages, which decides whether it is held out
-NAME.json      the Entry. It is written last, so the others are whole where it is found.
+NAME.json      the Entry
 """
 
-import contextlib
 import hashlib
 import json
-import os
 import time
-from functools import partial
 from pathlib import Path
 from typing import IO, TypedDict
 
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chats, documents, tokenizer
+from jaxrig.data import cache, chats, tokenizer
 from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
 from jaxrig.util.errors import UsageError, say
-from jaxrig.util.folders import read_record, stamps
-from jaxrig.util.paths import write_json
+from jaxrig.util.folders import stamps
 
 FORMAT = 1
 DTYPE = np.dtype("<u4")
 MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
-_PROGRESS_SECONDS = 5
 _SHOWN_CHARACTERS = 1200
 NO_ANSWER = "conversations with no answer, which are left out"
 FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
@@ -86,9 +81,7 @@ def _write(
     for path, kind in kinds.items():
         for place, record in chats.read(path, kind, config.data.field):
             try:
-                chat = chats.Chat([], [], {})
-                if record is not None:
-                    chat = chats.chat_of(record, config.data.field)
+                chat = chats.chat_of(record, config.data.field)
                 marked = _marked(chat, config, answers)
             except UsageError as error:
                 raise UsageError(f"{place()}: {error.cause}", **error.details) from None
@@ -102,40 +95,10 @@ def _write(
             entry["counted"] += int(counted[1:].sum())
             entry["conversations"] += 1
             entry["example"] = entry["example"] or _example(marked)
-            if time.monotonic() - told > _PROGRESS_SECONDS:
+            if time.monotonic() - told > cache.PROGRESS_SECONDS:
                 told = time.monotonic()
                 say(f"tokenizing {path}: {entry['conversations']:,} conversations")
     entry["end_tokens"], entry["remarks"] = sorted(answers.end_tokens), dict(answers.remarks)
-    return entry
-
-
-def _stored(path: Path, needs_hashes: bool) -> Entry | None:
-    entry = read_record(path.with_suffix(".json"), *Entry.__annotations__)
-    sizes = {".bin": entry.get("tokens"), ".lengths": entry.get("conversations")}
-    if needs_hashes:
-        sizes[".hashes"] = entry.get("conversations")
-    for suffix, count in sizes.items():
-        file = path.with_suffix(suffix)
-        if not file.exists() or file.stat().st_size / DTYPE.itemsize != count:
-            return None
-    return Entry(**entry)  # type: ignore[typeddict-item]
-
-
-def _store(path: Path, kinds: dict[Path, str], config: Config, texts: dict[str, str]) -> Entry:
-    words = tokenizer.Subwords(tokenizer.files_by_name(config))
-    documents.check_vocabulary(config, words)
-    answers = Answers(Template(texts, words.settings, config.data.date), words)
-    with contextlib.ExitStack() as stack:
-        partials = [
-            stack.enter_context(documents.appearing_whole(path.with_suffix(suffix), kinds))
-            for suffix in (".bin", ".lengths", ".hashes")
-        ]
-        files: list[IO[bytes]] = [stack.enter_context(each.open("wb")) for each in partials]
-        entry = _write(kinds, config, answers, files)
-        for file in files:
-            file.flush()
-            os.fsync(file.fileno())
-    write_json(path.with_suffix(".json"), entry)
     return entry
 
 
@@ -149,7 +112,23 @@ def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
     settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
     if data.date and prints_date(texts):
         settings.append(data.date)
-    key = json.dumps(["conversations", FORMAT, stamps(kinds), texts, settings], sort_keys=True)
-    path = documents.entry_path(hashlib.sha256(key.encode()).hexdigest()[:24])
-    store = partial(_store, path, kinds, config, texts)
-    return path, documents.made_once(path, partial(_stored, path, data.split != "end"), store)
+    path = cache.entry_path(["conversations", FORMAT, stamps(kinds), texts, settings])
+
+    def sizes(entry: Entry) -> dict[str, int]:
+        counts = {".bin": entry["tokens"], ".lengths": entry["conversations"]}
+        if data.split != "end":  # a released checkpoint keeps its tokens, whose entry has none
+            counts[".hashes"] = entry["conversations"]
+        return {suffix: count * DTYPE.itemsize for suffix, count in counts.items()}
+
+    def make() -> Entry:
+        words = tokenizer.Subwords(tokenizer.files_by_name(config))
+        tokenizer.check_vocabulary(config, words)
+        answers = Answers(Template(texts, words.settings, data.date), words)
+        with (
+            cache.appearing_whole(path, kinds) as tokens,
+            cache.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths,
+            cache.appearing_whole(path.with_suffix(".hashes"), kinds) as hashes,
+        ):
+            return _write(kinds, config, answers, [tokens, lengths, hashes])
+
+    return path, cache.made_once(path, Entry, sizes, make)

@@ -154,6 +154,8 @@ def _given(record: dict[str, Any], field: str | None) -> tuple[list[Any], int]:
 
 
 def chat_of(record: Any, field: str | None = None) -> Chat:
+    if record is None:
+        return Chat([], [], {})
     if not isinstance(record, dict):
         raise UsageError(
             f"it holds {type(record).__name__} where a record should be",

@@ -1,52 +1,38 @@
 """Documents become one file of tokens, once.
 
-The cache's entry is named after all that decides its content, so a changed file or tokenizer finds
-none. It appears by a rename when it is whole, so an interruption leaves nothing to be found.
 The tokenizer's threads encode a few batches while this thread reads the next, so memory is flat.
-Tokens give the text away, so an entry is for its owner alone.
 """
 
 import collections
 import contextlib
-import hashlib
-import json
-import os
 import re
-import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import TypedDict
 
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import tokenizer
+from jaxrig.data import cache, tokenizer
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.tokenizer import Encoder, Piece
 from jaxrig.util import text
-from jaxrig.util.errors import UsageError, say, warn
-from jaxrig.util.folders import only_one, read_record, stamps
+from jaxrig.util.errors import say, warn
+from jaxrig.util.folders import stamps
 from jaxrig.util.paths import (
-    OTHERS,
     PRIVATE_FILE,
-    make_private,
-    private_dir,
-    writable_dir,
-    write_json,
 )
 
 FORMAT = 1  # raise it when the same files would give other tokens
 _PIECE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 21
 _BATCHES_IN_FLIGHT = 2
-_PROGRESS_SECONDS = 5
 _CHECK_ONCE_BYTES = 1 << 24
 # Where a long text can be cut with no effect on its tokens, and a lead-in that ends likewise.
 _CUTS = ((re.compile(r"\w(?= \w)"), "a"), (re.compile(r"\S\n(?=\S)"), "a\n"))
-Found = TypeVar("Found")
 
 
 class Entry(TypedDict):
@@ -61,20 +47,11 @@ class Entry(TypedDict):
     end_tokens: list[int]
 
 
-def _name(paths: Iterable[Path], *settings: object) -> str:
-    return hashlib.sha256(json.dumps([FORMAT, stamps(paths), settings]).encode()).hexdigest()[:24]
-
-
-def entry_path(name: str) -> Path:
-    """An entry's file of tokens. Its other files differ from it in their suffix."""
-    return private_dir("tokens") / f"{name}.bin"
-
-
 def check_text(path: Path) -> None:
     """Refuse a file, which is to be read in place as bytes, unless all of it is UTF-8."""
     checked = None
     if path.stat().st_size > _CHECK_ONCE_BYTES:
-        checked = entry_path(_name([path])).with_suffix(".utf8")
+        checked = cache.entry_path([FORMAT, stamps([path]), []]).with_suffix(".utf8")
         if checked.exists():
             return
     with text.open_text(path) as file:
@@ -85,101 +62,36 @@ def check_text(path: Path) -> None:
             checked.touch(PRIVATE_FILE)
 
 
-def made_once(path: Path, find: Callable[[], Found | None], make: Callable[[], Found]) -> Found:
-    """The cache's entry at `path`. Of several processes that miss it, one makes it."""
-    if entry := find():
-        return entry
-    writable_dir(path.parent, "JAXRIG_CACHE_DIR")
-    with only_one(path.with_suffix(".lock"), "tokenizing these files"):
-        entry = find() or make()
-        make_private(path.parent.glob(f"{path.stem}.*"))
-    return entry
-
-
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
-    name = _name(kinds, list(kinds.values()), config.data.field, tokenizer.digest(config))
-    path = entry_path(name)
-    entry = made_once(path, lambda: _stored(path), lambda: _store(path, kinds, config))
+    settings = [list(kinds.values()), config.data.field, tokenizer.digest(config)]
+    path = cache.entry_path([FORMAT, stamps(kinds), settings])
+
+    def sizes(entry: Entry) -> dict[str, int]:
+        return {".bin": entry["tokens"] * np.dtype(entry["dtype"]).itemsize}
+
+    def make() -> Entry:
+        encoder = tokenizer.load(config)
+        tokenizer.check_vocabulary(config, encoder)
+        return write_tokens(path, kinds, config.data.field, encoder)
+
+    entry = cache.made_once(path, Entry, sizes, make)
     return Shard(path, np.dtype(entry["dtype"]), 0, entry["tokens"]), entry
-
-
-def _stored(path: Path) -> Entry | None:
-    entry: Any = read_record(path.with_suffix(".json"), *Entry.__annotations__)
-    if not entry or not path.exists():
-        return None
-    whole = path.stat().st_size == entry["tokens"] * np.dtype(entry["dtype"]).itemsize
-    return entry if whole else None
-
-
-def check_vocabulary(config: Config, encoder: Encoder) -> None:
-    """A pretrained model may lack rows for added tokens that no text has: its ids are checked."""
-    if config.data.tokenizer and not config.model.pretrained and encoder.size > config.model.vocab:
-        raise UsageError(
-            f"data.tokenizer={config.data.tokenizer} has {encoder.size} tokens, more than the "
-            f"model's vocabulary of {config.model.vocab}",
-            remedy=f"set model.vocab={encoder.size}",
-        )
-
-
-def _refuse_leak(partial: Path, sources: Iterable[Path]) -> None:
-    """A Windows share, a FAT disk or a mounted bucket gives all its files one mode."""
-    if not (partial.stat().st_mode & OTHERS and partial.parent.stat().st_mode & OTHERS):
-        return
-    for source in sources:
-        if not source.stat().st_mode & stat.S_IROTH:
-            raise UsageError(
-                f"{source} is private, and others could read its tokens in {partial.parent}",
-                remedy="set JAXRIG_CACHE_DIR to a folder on a file system with Unix permissions",
-            )
-
-
-@contextlib.contextmanager
-def appearing_whole(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
-    """Where to write what becomes `path` at the end. Call it under the entry's lock."""
-    for killed in path.parent.glob(f"{path.stem}.*.partial"):
-        killed.unlink(missing_ok=True)
-    partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
-    try:
-        partial.touch(PRIVATE_FILE)
-        _refuse_leak(partial, sources)
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        if error.filename and Path(error.filename) in sources:
-            raise
-        raise UsageError(
-            f"cannot write tokens to {path.parent}: {error.strerror}",
-            remedy="free space, or set JAXRIG_CACHE_DIR",
-        ) from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _store(path: Path, kinds: dict[Path, str], config: Config) -> Entry:
-    encoder = tokenizer.load(config)
-    check_vocabulary(config, encoder)
-    with appearing_whole(path, kinds) as partial:
-        entry = write_tokens(partial, kinds, config.data.field, encoder)
-    write_json(path.with_suffix(".json"), entry)
-    return entry
 
 
 def write_tokens(path: Path, kinds: dict[Path, str], field: str | None, encoder: Encoder) -> Entry:
     reader = _Reader(kinds, field, as_bytes=isinstance(encoder, tokenizer.Bytes))
     tokens = 0
     began = told = time.monotonic()
-    with path.open("wb") as file:
+    with cache.appearing_whole(path, kinds) as file:
         for ids in _encoded(_batches(reader.pieces()), encoder):
             file.write(ids.data)
             tokens += len(ids)
-            if time.monotonic() - told > _PROGRESS_SECONDS:
+            if time.monotonic() - told > cache.PROGRESS_SECONDS:
                 told = time.monotonic()
                 say(
                     f"tokenizing file {reader.files} of {len(kinds)}: {reader.documents:,} "
                     f"documents, {tokens:,} tokens, {tokens / (told - began):,.0f} a second"
                 )
-        file.flush()
-        os.fsync(file.fileno())
     return Entry(
         format=FORMAT,
         dtype=encoder.dtype.name,

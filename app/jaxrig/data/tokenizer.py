@@ -187,6 +187,16 @@ def load(config: Config) -> Encoder:
     return Subwords(files) if files else Bytes()
 
 
+def check_vocabulary(config: Config, encoder: "Encoder") -> None:
+    """A pretrained model may lack rows for added tokens that no text has: its ids are checked."""
+    if config.data.tokenizer and not config.model.pretrained and encoder.size > config.model.vocab:
+        raise UsageError(
+            f"data.tokenizer={config.data.tokenizer} has {encoder.size} tokens, more than the "
+            f"model's vocabulary of {config.model.vocab}",
+            remedy=f"set model.vocab={encoder.size}",
+        )
+
+
 class Bytes:
     dtype: np.dtype[Any] = np.dtype(np.uint8)
     size = 256
