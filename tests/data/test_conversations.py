@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.data import chats as forms
-from jaxrig.data import corpus, packing
+from jaxrig.data import corpus
+from jaxrig.data.batch import pack
 from jaxrig.data.conversations import Chats
 from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.util.errors import UsageError
@@ -193,7 +194,7 @@ def test_a_text_beside_a_conversation_is_a_document_unless_answers_are_asked_for
 
 @given(st.lists(st.integers(1, 50), max_size=60))
 def test_each_item_is_in_one_row_and_no_two_rows_would_fit_in_one(lengths):
-    order, starts = packing.pack(np.array(lengths, np.uint32), 50)
+    order, starts = pack(np.array(lengths, np.uint32), 50)
     assert sorted(order) == list(range(len(lengths)))
     used = sorted(sum(lengths[n] for n in row) for row in np.split(order, starts[1:])[:-1])
     assert all(0 < each <= 50 for each in used)
@@ -202,7 +203,7 @@ def test_each_item_is_in_one_row_and_no_two_rows_would_fit_in_one(lengths):
 
 def test_rows_are_nearly_full_on_mixed_lengths():
     lengths = np.random.default_rng(0).lognormal(5.8, 0.9, 3000).astype(int).clip(1, 4096)
-    assert lengths.sum() / (4096 * (len(packing.pack(lengths, 4096)[1]) - 1)) > 0.99
+    assert lengths.sum() / (4096 * (len(pack(lengths, 4096)[1]) - 1)) > 0.99
 
 
 @pytest.mark.parametrize("split", ["content", "end"])

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxrig.data.batch import shuffled
 from jaxrig.data.corpus import (
     Rows,
     has_validation,
@@ -15,7 +16,6 @@ from jaxrig.data.corpus import (
     open_validation,
     prepare,
 )
-from jaxrig.data.packing import shuffled
 from jaxrig.util.errors import UsageError
 from support import ROOT
 from support.tokenizer import write_tokenizer

@@ -5,25 +5,149 @@ place in the data is still a count of rows. Each epoch reads them in a new order
 
 A conversation is held out if the hash of its messages is high. So its place in the file does not
 matter, adding others does not move it to the other side, and its copies are on its own side.
+
+They become tokens once, as an entry of the cache:
+
+NAME.bin       each token as a uint32: twice its id, and one more if it counts in the loss
+NAME.lengths   each conversation's number of tokens, as a uint32
+NAME.hashes    a uint32 of each conversation's messages, which decides whether it is held out
+NAME.json      the Entry
 """
 
+import hashlib
+import json
 import math
 import textwrap
-from typing import Any
+import time
+from pathlib import Path
+from typing import IO, Any, TypedDict
 
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chat_cache, packing
-from jaxrig.data.batch import Batch
-from jaxrig.data.packing import ORDERS
+from jaxrig.data import cache, chats, tokenizer
+from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
+from jaxrig.data.batch import ORDERS, Batch, pack, packed_row
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
-from jaxrig.util.errors import UsageError
+from jaxrig.util.errors import UsageError, say
+from jaxrig.util.folders import stamps
 
+FORMAT = 1
+DTYPE = np.dtype("<u4")
+MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
+_SHOWN_CHARACTERS = 1200
+NO_ANSWER = "conversations with no answer, which are left out"
+FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
 _HASHES = 2**32
 _TOO_LONG = "conversations longer than a row, which are left out"
+
+
+class Entry(TypedDict):
+    format: int
+    tokens: int
+    conversations: int
+    counted: int
+    end_tokens: list[int]
+    remarks: dict[str, int]
+    example: str  # the first conversation, with what counts in «marks»
+
+
+def _example(marked: Marked) -> str:
+    text = marked.text
+    for start, end in reversed(marked.spans):
+        text = f"{text[:start]}«{text[start:end]}»{text[end:]}"
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return text
+
+
+def _hash(chat: chats.Chat) -> bytes:
+    """The same in any file, place and form, and under any template."""
+    content = json.dumps(chat.messages, sort_keys=True, default=str)
+    return hashlib.sha256(content.encode()).digest()[: DTYPE.itemsize]
+
+
+def _marked(chat: chats.Chat, config: Config, answers: Answers) -> Marked | None:
+    """None, and a remark, for one that is left out."""
+    if sum(len(str(message["content"])) for message in chat.messages) > MOST_CHARACTERS:
+        answers.remarks[FAR_TOO_LONG] += 1
+        return None
+    everything = config.data.loss == "all"
+    marked = Marked("", [])
+    if chat.answers or (everything and chat.messages):
+        marked = answers.mark(chat)
+    if everything and marked.text:
+        return marked._replace(spans=[(0, len(marked.text))])
+    if not marked.spans:
+        answers.remarks[NO_ANSWER] += 1
+        return None
+    return marked
+
+
+def _write(
+    kinds: dict[Path, str], config: Config, answers: Answers, files: list[IO[bytes]]
+) -> Entry:
+    tokens, lengths, hashes = files
+    entry = Entry(
+        format=FORMAT, tokens=0, conversations=0, counted=0, end_tokens=[], remarks={}, example=""
+    )
+    told = time.monotonic()
+    for path, kind in kinds.items():
+        for place, record in chats.read(path, kind, config.data.field):
+            try:
+                chat = chats.chat_of(record, config.data.field)
+                marked = _marked(chat, config, answers)
+            except UsageError as error:
+                raise UsageError(f"{place()}: {error.cause}", **error.details) from None
+            if marked is None:
+                continue
+            ids, counted = answers.encode(marked)
+            tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
+            lengths.write(np.array([len(ids)], DTYPE).data)
+            hashes.write(_hash(chat))
+            entry["tokens"] += len(ids)
+            entry["counted"] += int(counted[1:].sum())
+            entry["conversations"] += 1
+            entry["example"] = entry["example"] or _example(marked)
+            if time.monotonic() - told > cache.PROGRESS_SECONDS:
+                told = time.monotonic()
+                say(f"tokenizing {path}: {entry['conversations']:,} conversations")
+    entry["end_tokens"], entry["remarks"] = sorted(answers.end_tokens), dict(answers.remarks)
+    return entry
+
+
+def _tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
+    if tokenizer.source(config) is None:
+        raise UsageError(
+            f"{next(iter(kinds))} holds conversations, which need a tokenizer and a chat template",
+            remedy="set model.pretrained, or data.tokenizer",
+        )
+    texts, data = sources(config), config.data
+    settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
+    if data.date and prints_date(texts):
+        settings.append(data.date)
+    path = cache.entry_path(["conversations", FORMAT, stamps(kinds), texts, settings])
+
+    def sizes(entry: Entry) -> dict[str, int]:
+        counts = {".bin": entry["tokens"], ".lengths": entry["conversations"]}
+        if data.split != "end":  # a released checkpoint keeps its tokens, whose entry has none
+            counts[".hashes"] = entry["conversations"]
+        return {suffix: count * DTYPE.itemsize for suffix, count in counts.items()}
+
+    def make() -> Entry:
+        words = tokenizer.Subwords(tokenizer.files_by_name(config))
+        tokenizer.check_vocabulary(config, words)
+        answers = Answers(Template(texts, words.settings, data.date), words)
+        with (
+            cache.appearing_whole(path, kinds) as tokens,
+            cache.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths,
+            cache.appearing_whole(path.with_suffix(".hashes"), kinds) as hashes,
+        ):
+            return _write(kinds, config, answers, [tokens, lengths, hashes])
+
+    return path, cache.made_once(path, Entry, sizes, make)
 
 
 class Chats(Stream):
@@ -31,7 +155,7 @@ class Chats(Stream):
 
     def __init__(self, config: Config, key: str = "data.path") -> None:
         super().__init__(config, key)
-        self.lengths = np.fromfile(self._path.with_suffix(".lengths"), chat_cache.DTYPE)
+        self.lengths = np.fromfile(self._path.with_suffix(".lengths"), DTYPE)
         self.ends = np.cumsum(self.lengths, dtype=np.int64)
         self.fits = (self.lengths > 1) & (self.lengths <= config.train.seq_len + 1)
 
@@ -39,14 +163,14 @@ class Chats(Stream):
         self.found.leave_out(
             "not conversations", lambda path: self.found.kinds[path] not in READERS
         )
-        self._path, self.chats = chat_cache.tokenized(self.found.kinds, self.config)
-        return [Shard(self._path, chat_cache.DTYPE, 0, self.chats["tokens"])]
+        self._path, self.stored = _tokenized(self.found.kinds, self.config)
+        return [Shard(self._path, DTYPE, 0, self.stored["tokens"])]
 
     def _check_ids(self, ids: np.ndarray, shard: Shard, start: int) -> None:
         super()._check_ids(ids >> 1, shard, start)
 
     def end_tokens(self) -> list[int]:
-        return self.chats["end_tokens"]
+        return self.stored["end_tokens"]
 
     def conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and whether each counts."""
@@ -55,15 +179,15 @@ class Chats(Stream):
         return values >> 1, values & 1
 
     def hashes(self) -> np.ndarray:
-        return np.fromfile(self._path.with_suffix(".hashes"), chat_cache.DTYPE).astype(np.int64)
+        return np.fromfile(self._path.with_suffix(".hashes"), DTYPE).astype(np.int64)
 
     def unusable(self) -> dict[str, int]:
         """How many conversations are left out, by the reason."""
-        remarks = self.chats["remarks"]
+        remarks = self.stored["remarks"]
         too_long = int(np.count_nonzero(self.lengths > self.config.train.seq_len + 1))
         return {
-            "too_long": too_long + remarks.get(chat_cache.FAR_TOO_LONG, 0),
-            "no_answer": remarks.get(chat_cache.NO_ANSWER, 0) + int((self.lengths <= 1).sum()),
+            "too_long": too_long + remarks.get(FAR_TOO_LONG, 0),
+            "no_answer": remarks.get(NO_ANSWER, 0) + int((self.lengths <= 1).sum()),
         }
 
     @property
@@ -72,7 +196,7 @@ class Chats(Stream):
         return int(self.fits.sum()) + sum(self.unusable().values())
 
     def _remarks(self) -> list[str]:
-        remarks = [f"{what}: {count:,}" for what, count in self.chats["remarks"].items()]
+        remarks = [f"{what}: {count:,}" for what, count in self.stored["remarks"].items()]
         if too_long := np.count_nonzero(self.lengths > self.config.train.seq_len + 1):
             enough = int(self.lengths.max()) // 2 * 2
             remarks.append(f"{_TOO_LONG}: {too_long:,}; train.seq_len={enough} takes them all")
@@ -103,18 +227,18 @@ class Chats(Stream):
             )
 
     def report(self) -> str:
-        chats, used = self.chats, int(self.fits.sum())
+        used = int(self.fits.sum())
         amount = f"{int(self.lengths[self.fits].sum()):,} tokens of {used:,} conversations"
         if used < self.total:
             amount += f" ({self.total - used:,} more are left out)"
         lines = [
-            f"{self.key}: {amount}; {chats['counted'] / self.tokens:.0%} of them count in the loss",
+            f"{self.key}: {amount}; {self.stored['counted'] / self.tokens:.0%} of them count in the loss",
             *self._file_lines(self.found.kinds),
             *(f"  {remark}" for remark in self._remarks()),
         ]
         if self.key == "data.path":
             lines += ["  the first, with what counts in «marks»:"]
-            lines += [textwrap.indent(chats["example"].rstrip(), "  | ", lambda _: True)]
+            lines += [textwrap.indent(self.stored["example"].rstrip(), "  | ", lambda _: True)]
         return "\n".join(lines)
 
 
@@ -126,7 +250,7 @@ class Packed:
         self.seq_len, numbers = stream.config.train.seq_len, np.asarray(numbers, np.int64)
         numbers = numbers[stream.fits[numbers]]
         places = stream.lengths[numbers] - 1
-        in_rows, self._starts = packing.pack(places, self.seq_len)
+        in_rows, self._starts = pack(places, self.seq_len)
         self.numbers, self.windows = numbers[in_rows], len(self._starts) - 1
         self.fill = int(places.sum()) / max(self.windows * self.seq_len, 1)
 
@@ -135,7 +259,7 @@ class Packed:
         row = self._order(index, self.windows, self.seed, epoch)
         own = self.numbers[self._starts[row] : self._starts[row + 1]]
         texts = list(map(self.stream.conversation, own))
-        return packing.packed_row(texts, self.seq_len, self.stream.config.data.isolates)
+        return packed_row(texts, self.seq_len, self.stream.config.data.isolates)
 
 
 class Conversations(Packed):

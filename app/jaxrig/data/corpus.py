@@ -14,10 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chats, files, packing, tokenizer
-from jaxrig.data.batch import Batch
+from jaxrig.data import chats, files, tokenizer
+from jaxrig.data.batch import ORDERS, Batch, isolated_row, packed_row
 from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
-from jaxrig.data.packing import ORDERS
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
@@ -44,7 +43,7 @@ class Synthetic:
         tokens = generator.integers(self.config.model.vocab, size=self.config.train.seq_len + 1)
         if data.conversations or data.isolates:  # for the same program as on real ones
             whole = [(tokens, np.ones_like(tokens))]
-            return packing.packed_row(whole, self.config.train.seq_len, data.isolates)
+            return packed_row(whole, self.config.train.seq_len, data.isolates)
         return tokens
 
 
@@ -61,7 +60,7 @@ class Windows:
     def sequence(self, number: int) -> Any:
         epoch, index = divmod(number, self.windows)
         tokens = self._window(self._order(index, self.windows, self.seed, epoch))
-        return tokens if self._end is None else packing.isolated_row(tokens, self._end)
+        return tokens if self._end is None else isolated_row(tokens, self._end)
 
     def _window(self, index: int) -> np.ndarray:
         return self.stream.read((self.first + index) * self.seq_len, self.seq_len + 1)
