@@ -222,7 +222,7 @@ def test_an_epoch_has_each_conversation_once_and_none_that_is_held_out(setup, sp
         return sorted(np.count_nonzero(each == letter) for each in own)
 
     training = corpus.open_corpus(config)
-    held_out = questions(corpus.open_validation(config))
+    held_out = questions(corpus.validation_of(config, corpus.open_corpus(config), {}))
     assert sorted(questions(training) + held_out) == list(range(1, 41))
     assert (held_out == [37, 38, 39, 40]) == (split == "end")
     whole = corpus.open_corpus(setup(records, split=split))

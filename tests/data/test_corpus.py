@@ -10,15 +10,18 @@ from hypothesis import strategies as st
 from jaxrig.data.batch import shuffled
 from jaxrig.data.corpus import (
     Rows,
-    has_validation,
     identity,
     open_corpus,
-    open_validation,
     prepare,
+    validation_of,
 )
 from jaxrig.util.errors import UsageError
 from support import ROOT
 from support.tokenizer import write_tokenizer
+
+
+def open_validation(config):
+    return validation_of(config, open_corpus(config), {})
 
 
 def epoch(corpus, number=0):
@@ -113,7 +116,7 @@ def test_held_out_windows_are_never_trained_on_and_do_not_follow_the_seed(counti
 )
 def test_when_a_share_is_held_out(counting, configure, settings, held_out):
     config = configure(counting, **settings)
-    assert has_validation(config) == bool(held_out)
+    assert (open_validation(config) is not None) == bool(held_out)
     assert open_corpus(config).windows == 100 - held_out
     assert getattr(open_validation(config), "windows", 0) == held_out
 
@@ -168,7 +171,7 @@ def test_a_rank_reads_only_its_rows():
 
 
 @pytest.mark.processes
-def test_bytes_need_no_optional_library_and_no_more_memory_for_more_data(tmp_path):
+def test_bytes_import_no_slow_library_and_no_more_memory_for_more_data(tmp_path):
     code = """
 import re, sys
 sys.modules.update(dict.fromkeys(["huggingface_hub", "tokenizers", "pyarrow", "jax"]))

@@ -50,7 +50,7 @@ def test_a_start_or_an_end_that_is_spelled_out_comes_once(tmp_path, tokens_of, k
 def test_an_older_cache_entry_with_a_doubled_end_is_made_again(tmp_path, tokens_of, configure):
     path, folder = jsonl(tmp_path / "a.jsonl", TEXTS), write_tokenizer(tmp_path / "tokenizer")
     right = tokens_of(path, tokenizer=folder)
-    cached = corpus.open_corpus(configure(path, tokenizer=folder)).shards[0].path
+    cached = corpus.open_corpus(configure(path, tokenizer=folder)).stream.shards[0].path
     entry = json.loads(cached.with_suffix(".json").read_text())
     del entry["end_tokens"]
     np.array([*right, right[-1]], "uint16").tofile(cached)

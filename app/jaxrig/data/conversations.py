@@ -20,7 +20,7 @@ import math
 import textwrap
 import time
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, TypedDict
 
 import numpy as np
 
@@ -158,6 +158,7 @@ class Chats(Stream):
         self.lengths = np.fromfile(self._path.with_suffix(".lengths"), DTYPE)
         self.ends = np.cumsum(self.lengths, dtype=np.int64)
         self.fits = (self.lengths > 1) & (self.lengths <= config.train.seq_len + 1)
+        self._too_long = int(np.count_nonzero(self.lengths > config.train.seq_len + 1))
 
     def _shards(self) -> list[Shard]:
         self.found.leave_out(
@@ -184,9 +185,8 @@ class Chats(Stream):
     def unusable(self) -> dict[str, int]:
         """How many conversations are left out, by the reason."""
         remarks = self.stored["remarks"]
-        too_long = int(np.count_nonzero(self.lengths > self.config.train.seq_len + 1))
         return {
-            "too_long": too_long + remarks.get(FAR_TOO_LONG, 0),
+            "too_long": self._too_long + remarks.get(FAR_TOO_LONG, 0),
             "no_answer": remarks.get(NO_ANSWER, 0) + int((self.lengths <= 1).sum()),
         }
 
@@ -197,9 +197,11 @@ class Chats(Stream):
 
     def _remarks(self) -> list[str]:
         remarks = [f"{what}: {count:,}" for what, count in self.stored["remarks"].items()]
-        if too_long := np.count_nonzero(self.lengths > self.config.train.seq_len + 1):
+        if self._too_long:
             enough = int(self.lengths.max()) // 2 * 2
-            remarks.append(f"{_TOO_LONG}: {too_long:,}; train.seq_len={enough} takes them all")
+            remarks.append(
+                f"{_TOO_LONG}: {self._too_long:,}; train.seq_len={enough} takes them all"
+            )
         return remarks
 
     def refuse_if_many_are_left_out(self) -> None:
@@ -243,12 +245,11 @@ class Chats(Stream):
 
 
 class Packed:
-    """Those of the conversations `numbers` that fit a row."""
+    """The conversations `numbers`, of which each fits a row."""
 
-    def __init__(self, stream: Chats, numbers: Any, seed: int, order: str) -> None:
+    def __init__(self, stream: Chats, numbers: np.ndarray, seed: int, order: str) -> None:
         self.stream, self.seed, self._order = stream, seed, ORDERS[order]
-        self.seq_len, numbers = stream.config.train.seq_len, np.asarray(numbers, np.int64)
-        numbers = numbers[stream.fits[numbers]]
+        self.seq_len = stream.config.train.seq_len
         places = stream.lengths[numbers] - 1
         in_rows, self._starts = pack(places, self.seq_len)
         self.numbers, self.windows = numbers[in_rows], len(self._starts) - 1

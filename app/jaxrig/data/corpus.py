@@ -9,7 +9,7 @@ The tail after those is trained on, in a window that the stream's start fills up
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,20 +18,11 @@ from jaxrig.data import chats, files, tokenizer
 from jaxrig.data.batch import ORDERS, Batch, isolated_row, packed_row
 from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
 from jaxrig.data.records import READERS
-from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
 from jaxrig.util.errors import UsageError, say, warn
 
-__all__ = ["Corpus", "Files", "Rows", "Shard", "Synthetic", "Windows"]
-__all__ += ["has_validation", "identity", "open_corpus", "open_validation", "prepare"]
-
 DEFAULT_HELD_OUT = 0.01
 _VALIDATION_SEED = 0
-
-
-class Corpus(Protocol):
-    def sequence(self, number: int) -> Any:
-        """The run's sequence `number`: seq_len + 1 tokens, or one row of a Batch."""
 
 
 class Synthetic:
@@ -77,7 +68,6 @@ class Files(Windows):
         self._tail = windows * config.train.seq_len  # where it starts
         has_tail = self._tail < stream.tokens - 1 and config.data.split != "end"
         super().__init__(stream, 0, self.whole + has_tail, config.train.seed, config.data.ordering)
-        self.vocab, self.shards, self.starts = config.model.vocab, stream.shards, stream.starts
         self.in_use = self.whole * self.seq_len  # tokens, from the stream's start
 
     def _window(self, index: int) -> np.ndarray:
@@ -88,6 +78,9 @@ class Files(Windows):
 
 
 Training = Files | Conversations
+Corpus = (
+    Training | Synthetic
+)  # `sequence(n)` is the run's n-th: seq_len + 1 tokens, or a Batch's row
 
 
 def _end_of_documents(stream: Stream) -> int:
@@ -152,18 +145,11 @@ def open_corpus(config: Config) -> Corpus:
     return Files(config)
 
 
-def has_validation(config: Config) -> bool:
+def _has_validation(config: Config) -> bool:
     """Whether the settings call for a validation loss. No file is touched."""
     if config.train.eval_every == 0:
         return False
     return config.data.validation is not None or _held_out_share(config) > 0
-
-
-def open_validation(config: Config) -> Windows | Packed | None:
-    """None where there is no validation, or too little data for one that was not asked for."""
-    if not has_validation(config):
-        return None
-    return validation_of(config, None if config.data.validation else open_corpus(config), {})
 
 
 def validation_of(
@@ -173,7 +159,7 @@ def validation_of(
 
     The order is fixed but spread, so that the first few sequences come from all over the data.
     """
-    if not has_validation(config):
+    if not _has_validation(config):
         return None
     if config.data.validation is not None:
         return _validation_files(config)
@@ -247,10 +233,11 @@ def prepare(config: Config) -> Corpus:
     if isinstance(training, Training):
         training.stream.check()
         _report(config, training)
-    if config.data.validation is not None and (validation := open_validation(config)):
+    if config.data.validation is not None and _has_validation(config):
+        validation = _validation_files(config)
         validation.stream.check()
         say(validation.stream.report())
-    elif config.train.eval_every and not has_validation(config):
+    elif config.train.eval_every and not _has_validation(config):
         warn("train.eval_every has no effect: no data is held out, and data.validation is not set")
     return training
 

@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -235,6 +236,7 @@ def _header_row(rows: list[list[str]], field: str | None, delimiter: str) -> int
 
 def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
     """The delimiter, the rows above the header, and the header."""
+    csv.field_size_limit(MOST_CHARACTERS)
     headers, first_rows = [], []
     for delimiter in _DELIMITERS:
         with open_text(path) as file:
@@ -252,7 +254,6 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
 
 def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's line, the header, and the row. `field` is a column that every row must have."""
-    csv.field_size_limit(MOST_CHARACTERS)
     delimiter, above, header = _csv_header(path, field)
     if not header:
         return
@@ -291,7 +292,6 @@ def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
 
 def csv_names(path: Path, field: str | None) -> list[str]:
     """The header that has the field, or else the first row."""
-    csv.field_size_limit(MOST_CHARACTERS)
     return _csv_header(path, field)[2]
 
 
@@ -353,12 +353,9 @@ def _table_texts(path: Path, field: str | None, kind: str) -> Iterator[str | Non
         yield text
 
 
-def parquet_texts(path: Path, field: str | None) -> Iterator[str | None]:
-    return _table_texts(path, field, "Parquet")
-
-
-def arrow_texts(path: Path, field: str | None) -> Iterator[str | None]:
-    return _table_texts(path, field, "Arrow")
-
-
-READERS = {"JSON": json_texts, "CSV": csv_texts, "Parquet": parquet_texts, "Arrow": arrow_texts}
+READERS: dict[str, Callable[[Path, str | None], Iterator[str | None]]] = {
+    "JSON": json_texts,
+    "CSV": csv_texts,
+    "Parquet": partial(_table_texts, kind="Parquet"),
+    "Arrow": partial(_table_texts, kind="Arrow"),
+}

@@ -28,36 +28,6 @@ _NAMED = re.compile(rb"[A-Z_]{6}")  # one in a million files of ids opens so
 _PADDED_BYTES, _USED_BYTES = 1024, 64  # llm.c's layout, which others copy with their own magic
 _WIDTHS = (2, 4, 8)
 _FEWEST_BYTES = 256  # in less, an id may well equal the count
-
-
-def _counts_the_rest(count: int, rest: int) -> bool:
-    return any(count * width == rest for width in _WIDTHS)
-
-
-def foreign_header(path: Path, start: bytes, is_text: bool) -> str | None:
-    """What the file opens with, if not ids. `start` is its first bytes."""
-    for mark, name in _MARKS.items():
-        if re.match(mark, start, re.DOTALL):
-            return name
-    if is_text or len(start) < _FEWEST_BYTES:
-        return None
-    if named := _NAMED.match(start):
-        return f"a header ({named[0].decode()}...)"
-    size, numbers = path.stat().st_size, struct.unpack_from("<4I", start)
-    with path.open("rb") as file:
-        if re.match(rb"\x80[\2-\5]", start) and os.pread(file.fileno(), 1, size - 1) == b".":
-            return "a Python pickle"
-        last_offset = int.from_bytes(os.pread(file.fileno(), 4, 4 * numbers[0] + 4), "little")
-    if numbers[1] == 4 * (numbers[0] + 2) and last_offset == size:
-        return "a table of offsets, as LitData and MosaicML's streaming write it"
-    padded = not any(start[_USED_BYTES:_PADDED_BYTES])
-    if padded and any(n and _counts_the_rest(n, size - _PADDED_BYTES) for n in numbers):
-        return f"a header of {_PADDED_BYTES} bytes"
-    if any(_counts_the_rest(int.from_bytes(start[:n], "little"), size - n) for n in (4, 8)):
-        return "the count of its tokens"
-    return None
-
-
 _GZIP = b"\x1f\x8b\x08"
 _LLM_C_HEADER_BYTES = 1024  # 256 int32s: magic, version, count, and zeros
 _LLM_C_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
@@ -78,11 +48,6 @@ class Shard:
     offset: int
     tokens: int
     form: str = "text"  # how it was read, for the user
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        # A map of just this window: one that lived on would grow the process with the file.
-        offset = self.offset + start * self.dtype.itemsize
-        return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)), np.int64)
 
 
 def spread(total: int, blocks: int, size: int) -> Iterator[tuple[int, int]]:
@@ -112,7 +77,7 @@ def token_shard(path: Path, dtype: str) -> Shard:
         if known or not any(start[_LLM_C_HEADER_BYTES // 2 : _LLM_C_HEADER_BYTES]):
             return _llm_c(path, start)
     is_text = dtype == "uint8" or _apparent_dtype(_sample(path, path.stat().st_size)) == "uint8"
-    if header := foreign_header(path, start, is_text):
+    if header := _foreign_header(path, start, is_text):
         raise UsageError(
             f"{path} opens with {header}, and not with token ids",
             remedy="read the ids with the tool that wrote them, and write them with numpy.save",
@@ -123,6 +88,34 @@ def token_shard(path: Path, dtype: str) -> Shard:
             remedy="if it holds bare ids, as OLMo's files do, set data.dtype=uint16 or uint32",
         )
     return _bare(path, dtype)
+
+
+def _counts_the_rest(count: int, rest: int) -> bool:
+    return any(count * width == rest for width in _WIDTHS)
+
+
+def _foreign_header(path: Path, start: bytes, is_text: bool) -> str | None:
+    """What the file opens with, if not ids. `start` is its first bytes."""
+    for mark, name in _MARKS.items():
+        if re.match(mark, start, re.DOTALL):
+            return name
+    if is_text or len(start) < _FEWEST_BYTES:
+        return None
+    if named := _NAMED.match(start):
+        return f"a header ({named[0].decode()}...)"
+    size, numbers = path.stat().st_size, struct.unpack_from("<4I", start)
+    with path.open("rb") as file:
+        if re.match(rb"\x80[\2-\5]", start) and os.pread(file.fileno(), 1, size - 1) == b".":
+            return "a Python pickle"
+        last_offset = int.from_bytes(os.pread(file.fileno(), 4, 4 * numbers[0] + 4), "little")
+    if numbers[1] == 4 * (numbers[0] + 2) and last_offset == size:
+        return "a table of offsets, as LitData and MosaicML's streaming write it"
+    padded = not any(start[_USED_BYTES:_PADDED_BYTES])
+    if padded and any(n and _counts_the_rest(n, size - _PADDED_BYTES) for n in numbers):
+        return f"a header of {_PADDED_BYTES} bytes"
+    if any(_counts_the_rest(int.from_bytes(start[:n], "little"), size - n) for n in (4, 8)):
+        return "the count of its tokens"
+    return None
 
 
 def _npy(path: Path) -> Shard:

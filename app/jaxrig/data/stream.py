@@ -1,8 +1,6 @@
 """The files of data.path or data.validation, as one stream of tokens.
 
-A file of tokens, as it was when the run began.
-
-The file stays open, so a run outlives one that is moved, deleted, or replaced by a rename. One that
+Each file stays open, so a run outlives one that is moved, deleted, or replaced by a rename. One that
 is overwritten in place cannot be read as it was, and is refused at the next read.
 """
 
@@ -28,9 +26,15 @@ from jaxrig.util.errors import UsageError
 
 MOST_OPEN = 256  # of a stream's files; a process may commonly have 1,024
 _SAMPLE_BLOCKS, _SAMPLE_BYTES = 4, 4096
+_LISTED = 4  # names on one line of the report
+_CHECKED_BLOCKS, _CHECKED_TOKENS = 256, 1 << 17  # of ids, before the start
+_DIGEST_BLOCKS, _DIGEST_TOKENS = 128, 1 << 12
+_MASK_BLOCKS, _MASK_TOKENS = 4, 64
 
 
 class Held:
+    """A file of tokens, as it was when the run began."""
+
     def __init__(self, shard: Shard, stays_open: bool) -> None:
         self.shard, self._descriptor = shard, None
         if stays_open:
@@ -77,12 +81,6 @@ class Held:
         return np.frombuffer(content, shard.dtype).astype(np.int64)
 
 
-_LISTED = 4  # names on one line of the report
-_CHECKED_BLOCKS, _CHECKED_TOKENS = 256, 1 << 17  # of ids, before the start
-_DIGEST_BLOCKS, _DIGEST_TOKENS = 128, 1 << 12
-_MASK_BLOCKS, _MASK_TOKENS = 4, 64
-
-
 class Stream:
     """Of documents or token files. `conversations.Chats` is one of conversations."""
 
@@ -96,14 +94,11 @@ class Stream:
             self.shards = [shard for shard in self._shards() if shard.tokens]
             self._held = [Held(shard, n < MOST_OPEN) for n, shard in enumerate(self.shards)]
         except OSError as error:
-            raise self._unreadable(error) from None
+            raise UsageError(
+                f"cannot read {error.filename}: {error.strerror}", remedy=f"check {key}"
+            ) from None
         self.starts = [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self.starts[-1]
-
-    def _unreadable(self, error: OSError) -> UsageError:
-        return UsageError(
-            f"cannot read {error.filename}: {error.strerror}", remedy=f"check {self.key}"
-        )
 
     def _shards(self) -> list[Shard]:
         kinds = self.found.kinds
@@ -161,8 +156,9 @@ class Stream:
                 self.read(start, count)
 
     def _check_masks(self) -> None:
-        for shard in self.shards:
-            if shard.tokens >= _MASK_TOKENS and _sampled(shard).max() == 1:
+        for shard, held in zip(self.shards, self._held, strict=True):
+            blocks = spread(shard.tokens, _MASK_BLOCKS, _DIGEST_TOKENS)
+            if shard.tokens >= _MASK_TOKENS and max(held.read(*at).max() for at in blocks) == 1:
                 raise UsageError(
                     f"{shard.path} holds only ones and zeros, as a mask does",
                     remedy=f"name the files of token ids alone in {self.key}",
@@ -209,11 +205,6 @@ class Stream:
         if self.entry and self.entry["empty"]:
             lines.append(f"  left out records with no text: {self.entry['empty']:,}")
         return "\n".join(lines)
-
-
-def _sampled(shard: Shard) -> np.ndarray:
-    blocks = spread(shard.tokens, _MASK_BLOCKS, _DIGEST_TOKENS)
-    return np.concatenate([shard.read(start, count) for start, count in blocks])
 
 
 def _has_zeros(mask: Path) -> bool:

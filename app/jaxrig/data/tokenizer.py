@@ -1,8 +1,7 @@
 """From text to token ids: with a Hugging Face tokenizer, or as bytes.
 
-Tokens that the files beside tokenizer.json declare, and that it lacks.
-
-Transformers adds them when it loads the folder. Without them, their text would be cut into pieces.
+The files beside tokenizer.json may declare tokens that it lacks. Transformers adds those when it
+loads the folder, and so does this. Without them, their text would be cut into pieces.
 """
 
 import hashlib
@@ -12,7 +11,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +20,17 @@ from jaxrig.data import hub
 from jaxrig.util.errors import UsageError
 from jaxrig.util.paths import private_dir, writable_dir, write_text
 
+MAIN = "tokenizer.json"
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
+TEMPLATE = "chat_template.jinja"
+TEMPLATES = (TEMPLATE, "chat_template.json")
+_ADDED = "added_tokens.json"
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # only copied
+_FILES = (MAIN, *_SETTINGS, *TEMPLATES, _ADDED, *_OLDER_FILES)
+# A chat model's eos_token ends a turn. Its documents ended with another token in pretraining.
+_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+_ENDS_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]")
+_BYTE_SEPARATOR = b"\0"
 _NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order that gives their ids
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -38,7 +48,7 @@ def _special(settings: dict[str, Any]) -> list[Any]:
     return [token for token in tokens if content(token)]
 
 
-def missing(
+def _missing(
     main: dict[str, Any], settings: dict[str, Any], older: dict[str, int]
 ) -> list[tuple[int | None, dict[str, Any]]]:
     """Each one's id, where that is stated, and the arguments of its AddedToken.
@@ -66,34 +76,12 @@ def missing(
     return found
 
 
-MAIN = "tokenizer.json"
-_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
-TEMPLATE = "chat_template.jinja"
-TEMPLATES = (TEMPLATE, "chat_template.json")
-_ADDED = "added_tokens.json"
-_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # only copied
-_FILES = (MAIN, *_SETTINGS, *TEMPLATES, _ADDED, *_OLDER_FILES)
-# A chat model's eos_token ends a turn. Its documents ended with another token in pretraining.
-_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
-_ENDS_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]")
-_BYTE_SEPARATOR = b"\0"
-
-
 class Piece(NamedTuple):
     """Whole documents, or a part of a text that is too long to encode at once."""
 
     texts: list[str]
     lead_in: str | None = None  # of a later part: it stands in for the text before, and is dropped
     ends: bool = True
-
-
-class Encoder(Protocol):
-    dtype: np.dtype[Any]
-    size: int
-    description: str
-    end: int
-
-    def encode(self, pieces: Sequence[Piece]) -> np.ndarray: ...
 
 
 def source(config: Config) -> tuple[str, str] | None:
@@ -154,7 +142,7 @@ def _settings(files: dict[str, Path]) -> dict[str, Any]:
 def _missing_tokens(files: dict[str, Path]) -> list[tuple[int | None, dict[str, Any]]]:
     older = read_json(files[_ADDED]) if _ADDED in files else {}
     try:
-        return missing(read_json(files[MAIN]), _settings(files), older)
+        return _missing(read_json(files[MAIN]), _settings(files), older)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise UsageError(
             f"the added tokens of {files[MAIN].parent} cannot be read: {error}",
@@ -180,21 +168,6 @@ def read_json(path: Path) -> dict[str, Any]:
             f"{path} is not a tokenizer's JSON file: {error}",
             remedy=f"give a {MAIN}, or its folder; in a Git clone, run `git lfs pull`",
         ) from None
-
-
-def load(config: Config) -> Encoder:
-    files = files_by_name(config)
-    return Subwords(files) if files else Bytes()
-
-
-def check_vocabulary(config: Config, encoder: "Encoder") -> None:
-    """A pretrained model may lack rows for added tokens that no text has: its ids are checked."""
-    if config.data.tokenizer and not config.model.pretrained and encoder.size > config.model.vocab:
-        raise UsageError(
-            f"data.tokenizer={config.data.tokenizer} has {encoder.size} tokens, more than the "
-            f"model's vocabulary of {config.model.vocab}",
-            remedy=f"set model.vocab={encoder.size}",
-        )
 
 
 class Bytes:
@@ -309,6 +282,24 @@ class Subwords:
                 if piece.ends:
                     parts.append(end)
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+
+
+Encoder = Bytes | Subwords
+
+
+def load(config: Config) -> Encoder:
+    files = files_by_name(config)
+    return Subwords(files) if files else Bytes()
+
+
+def check_vocabulary(config: Config, encoder: Encoder) -> None:
+    """A pretrained model may lack rows for added tokens that no text has: its ids are checked."""
+    if config.data.tokenizer and not config.model.pretrained and encoder.size > config.model.vocab:
+        raise UsageError(
+            f"data.tokenizer={config.data.tokenizer} has {encoder.size} tokens, more than the "
+            f"model's vocabulary of {config.model.vocab}",
+            remedy=f"set model.vocab={encoder.size}",
+        )
 
 
 def _array(encoding: Any) -> np.ndarray:
