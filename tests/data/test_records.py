@@ -91,6 +91,17 @@ def test_commas_in_a_table_with_another_delimiter_are_text(tmp_path, delimiter, 
     assert list(records.csv_texts(path, None)) == [text] * 3
 
 
+@pytest.mark.parametrize("delimiter", "\t;|")
+@pytest.mark.parametrize("header", [("text, short", "text"), ("title,text", "text")])
+@pytest.mark.parametrize("text", ["no comma", "one, two", "one, text, three"])
+def test_commas_in_a_header_with_another_delimiter_are_part_of_a_name(
+    tmp_path, delimiter, header, text
+):
+    rows = [header, *[("first, second", text)] * 2, ("third", text)]
+    path = write(tmp_path / "a.tsv", "".join(delimiter.join(row) + "\n" for row in rows))
+    assert list(records.csv_texts(path, None)) == [text] * 3
+
+
 def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys):
     path = write(tmp_path / "a.jsonl", '{"text": "cut \\ud83d"}')
     assert bytes(tokens_of(path)).decode() == "cut \ufffd\0"
@@ -116,6 +127,7 @@ def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys
         ("a.csv", 'id,text\n1,"never closed\n2,more\n', "line 2 "),
         ("a.csv", "kind,body\ntext,words\ntext,more\n", "'kind', 'body'"),
         ("a.tsv", "kind\tbody\n1\tsome, text, here\n", "'kind', 'body'"),
+        ("a.tsv", "text, short\tlabel\none, two\t1\n", "'text, short', 'label'"),
         ("a.parquet", parquet(text=[1, 2]), "holds int"),
         ("a.parquet", parquet(text=TEXTS)[:-9], "not a whole Parquet"),
     ],

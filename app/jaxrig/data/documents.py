@@ -27,6 +27,7 @@ from jaxrig.util.paths import (
 )
 
 FORMAT = 1  # raise it when the same files would give other tokens
+_CSV_FORMAT = "2"  # likewise, where only tables would
 _PIECE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 21
 _BATCHES_IN_FLIGHT = 2
@@ -64,6 +65,8 @@ def check_text(path: Path) -> None:
 
 def tokenized(kinds: dict[Path, str], config: Config) -> tuple[Shard, Entry]:
     settings = [list(kinds.values()), config.data.field, tokenizer.digest(config)]
+    if "CSV" in kinds.values():
+        settings.append(_CSV_FORMAT)
     path = cache.entry_path([FORMAT, stamps(kinds), settings])
 
     def sizes(entry: Entry) -> dict[str, int]:

@@ -220,6 +220,11 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
+def _has_tabs(row: list[str]) -> bool:
+    """No name has a tab within it, so such a row was split by the wrong delimiter."""
+    return any("\t" in cell.strip() for cell in row)
+
+
 def _header_row(rows: list[list[str]], field: str | None, delimiter: str) -> int | None:
     """The row that names the field, if there is only a title above it."""
     widest_title, others = 0, set(_DELIMITERS) - {delimiter}
@@ -235,7 +240,11 @@ def _header_row(rows: list[list[str]], field: str | None, delimiter: str) -> int
 
 
 def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
-    """The delimiter, the rows above the header, and the header."""
+    """The delimiter, the rows above the header, and the header.
+
+    A name may hold a comma, so several delimiters may give a header with the field. The highest
+    header counts, and then the one that the rows below it fit best.
+    """
     csv.field_size_limit(MOST_CHARACTERS)
     headers, first_rows = [], []
     for delimiter in _DELIMITERS:
@@ -246,10 +255,13 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
             except csv.Error:  # a cell is past the limit
                 raise _too_long(str(path)) from None
         above = _header_row(rows, field, delimiter)
-        if above is not None:
-            headers.append((delimiter, above, rows[above]))
+        if above is not None and not _has_tabs(rows[above]):
+            ragged = sum(len(row) != len(rows[above]) for row in rows[above:] if _filled(row))
+            headers.append(((above, ragged), (delimiter, above, rows[above])))
         first_rows.append(next((row for row in rows if _filled(row)), []))
-    return min(headers, key=lambda found: found[1], default=(",", 0, max(first_rows, key=len)))
+    if headers:
+        return min(headers, key=lambda found: found[0])[1]
+    return ",", 0, max(first_rows, key=lambda row: (not _has_tabs(row), len(row)))
 
 
 def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
