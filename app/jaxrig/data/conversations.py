@@ -233,8 +233,9 @@ class Chats(Stream):
         amount = f"{int(self.lengths[self.fits].sum()):,} tokens of {used:,} conversations"
         if used < self.total:
             amount += f" ({self.total - used:,} more are left out)"
+        share = self.stored["counted"] / self.tokens
         lines = [
-            f"{self.key}: {amount}; {self.stored['counted'] / self.tokens:.0%} of them count in the loss",
+            f"{self.key}: {amount}; {share:.0%} of them count in the loss",
             *self._file_lines(self.found.kinds),
             *(f"  {remark}" for remark in self._remarks()),
         ]

@@ -78,9 +78,7 @@ class Files(Windows):
 
 
 Training = Files | Conversations
-Corpus = (
-    Training | Synthetic
-)  # `sequence(n)` is the run's n-th: seq_len + 1 tokens, or a Batch's row
+Corpus = Training | Synthetic  # `sequence(n)` gives seq_len + 1 tokens, or one row of a Batch
 
 
 def _end_of_documents(stream: Stream) -> int:

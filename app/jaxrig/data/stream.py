@@ -1,7 +1,7 @@
 """The files of data.path or data.validation, as one stream of tokens.
 
-Each file stays open, so a run outlives one that is moved, deleted, or replaced by a rename. One that
-is overwritten in place cannot be read as it was, and is refused at the next read.
+Each file stays open, so a run outlives one that is moved, deleted, or replaced by a rename. One
+that is overwritten in place cannot be read as it was, and is refused at the next read.
 """
 
 import bisect
