@@ -1,9 +1,11 @@
 import os
+import sys
 from collections import Counter
 from functools import partial
 from importlib.util import find_spec
 
 import pytest
+from filelock import FileLock
 
 from jaxrig.hardware import nvml
 from support import NO_GPU, QUICK_COMPILES, SMALL_H100, Cli, stand_in
@@ -16,7 +18,12 @@ if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need no
     )
     settings.load_profile("seeded")
 
+# Where this is set, each launcher and rank would compile jaxrig, and maybe JAX, from source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
+# JAX keeps only what took a second to compile, and few of the tests' programs do.
+KEPT_COMPILE_SECONDS = 0.1
 # About what a test with that marker takes. Only the order of the files depends on it.
 TYPICAL_SECONDS = {"stand_in": 30, "compiler": 15, "ranks": 8, "processes": 1}
 SLOW_FACTOR = 3
@@ -48,9 +55,33 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.fixture(scope="session")
+def common(tmp_path_factory):
+    """`common(name, build)` is a folder of all the session's workers, which the first one fills."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def common(name, build=lambda folder: None):
+        folder, built = root / name, root / f"{name}.built"
+        with FileLock(root / f"{name}.lock"):
+            if not built.exists():
+                folder.mkdir(exist_ok=True)
+                build(folder)
+                built.touch()
+        return folder
+
+    return common
+
+
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+def cache(common):
+    """Compiled programs, XLA's answers about flags, and tokens."""
+    folder = common("cache")
+    if "jax" in sys.modules:  # the chosen tests compile in this process too
+        config = sys.modules["jax"].config
+        config.update("jax_compilation_cache_dir", str(common("programs")))
+        config.update("jax_persistent_cache_min_compile_time_secs", KEPT_COMPILE_SECONDS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXRIG_CACHE_DIR", str(folder))
         patch.setenv("JAXRIG_PRESETS", str(folder / "no presets"))
@@ -62,6 +93,7 @@ def _cli(request, folder, cache):
     on_cpu_ranks = marked("ranks") or marked("scheduler")
     if on_cpu_ranks and not (marked("gpu") or marked("stand_in")):
         cli.environ[QUICK_COMPILES] = "1"
+        cli.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = str(KEPT_COMPILE_SECONDS)
     return cli
 
 
@@ -80,22 +112,19 @@ def shared_cli(request, tmp_path_factory, cache):
 
 
 @pytest.fixture(scope="session")
-def host(tmp_path_factory):
+def host(common):
     """`host(gpu, gpu, ...)` is the environment in which the real nvidia-ml-py finds those GPUs."""
-    folder = tmp_path_factory.mktemp("nvml")
-    stand_in.build_nvml(folder)
-    return partial(stand_in.environ, folder)
+    return partial(stand_in.environ, common("nvml", stand_in.build_nvml))
 
 
 @pytest.fixture(scope="session")
-def gpus(tmp_path_factory):
+def gpus(common):
     """`gpus(2)` is the environment in which JAX itself starts on two H100s that compute nothing.
 
     They have little memory. XLA's allocator fills a table on the host, of 8 bytes for each 256 of
     its pool, and for 80 GiB that takes 2 GB and five seconds in each rank.
     """
-    folder = tmp_path_factory.mktemp("driver")
-    stand_in.build_driver(folder)
+    folder = common("driver", stand_in.build_driver)
 
     def environ(count, kind=SMALL_H100, **more):
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
