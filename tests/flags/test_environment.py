@@ -12,7 +12,7 @@ from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
 from jaxrig.flags import check, installed
 from jaxrig.hardware.inventory import Shape
-from jaxrig.job.settle import settle
+from jaxrig.job.resolve import settle
 from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.util.errors import UsageError
 

@@ -8,7 +8,7 @@ from jaxrig.config.overrides import parse
 from jaxrig.config.sizing import Sizing
 from jaxrig.hardware.inventory import Shape
 from jaxrig.job.describe import describe
-from jaxrig.job.settle import settle
+from jaxrig.job.resolve import settle
 from jaxrig.llama.sizing import LlamaSizing
 from support import config_of
 

@@ -16,7 +16,7 @@ from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
 from jaxrig.hardware.catalog import CATALOG
 from jaxrig.hardware.inventory import Shape
-from jaxrig.job.settle import without_autos
+from jaxrig.job.resolve import without_autos
 from jaxrig.llama import memory
 from jaxrig.llama.sizing import LlamaSizing
 

@@ -12,7 +12,7 @@ from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
 from jaxrig.job import cautions, mode
 from jaxrig.job.describe import describe
-from jaxrig.job.settle import settle
+from jaxrig.job.resolve import settle
 from jaxrig.job.site import Site
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError

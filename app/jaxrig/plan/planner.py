@@ -25,7 +25,7 @@ from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape, usable
 from jaxrig.job import mode, ranks, rewrites
 from jaxrig.job.describe import describe
-from jaxrig.job.settle import settle
+from jaxrig.job.resolve import settle
 from jaxrig.plan import checks, compiler, rates
 from jaxrig.plan.result import Plan
 from jaxrig.rank.spec import RankSpec
