@@ -5,16 +5,12 @@ import pytest
 
 from jaxrig.config import arms
 from jaxrig.config.overrides import Filed, parse
-from jaxrig.flags.environment import rule_facts
-from jaxrig.hardware.inventory import Shape
-from jaxrig.job.describe import describe
-from support import config_of
+from support import config_of, job_on
 
 
 @functools.cache
 def facts(generation, devices=8, script=False):
-    config = config_of(generation=generation, devices=devices)
-    return rule_facts(config, Shape(hosts=1, per_host=devices), describe(config, (), script))
+    return job_on(config_of(generation=generation, devices=devices), devices, script=script).facts
 
 
 def chosen(words="", generation="hopper", devices=8, script=False, **environ):

@@ -8,13 +8,10 @@ from jaxrig.bench.folders import open_folder
 from jaxrig.bench.trials import enter
 from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
-from jaxrig.flags.environment import rule_facts
-from jaxrig.hardware.inventory import Shape
-from jaxrig.job.describe import describe
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import prepare
 from jaxrig.job.site import survey
-from support import config_of
+from support import config_of, job_on
 
 MARK = "s3cr3t"
 
@@ -66,9 +63,7 @@ def test_each_value_of_a_swept_secret_comes_back(values):
 @pytest.mark.parametrize("secret", [f"A_TOKEN={MARK}", f"DATA=https://host/a?sig={MARK}"])
 @pytest.mark.parametrize("rest", ["", "++env.LOADER=b", "nccl=no_p2p", "xla=o1", "xla=o1,pgle"])
 def test_a_secret_is_in_every_arm_and_makes_none(secret, rest):
-    config = config_of()
-    facts = rule_facts(config, Shape(hosts=1, per_host=1), describe(config, (), True))
-    facts |= {"tune_remat": False, "tune_layout": False}
+    facts = job_on(config_of(), script=True).facts | {"tune_remat": False, "tune_layout": False}
     plain, (hidden,) = parse(rest.split()), parse([f"++env.{secret}"])
     for arms_of in (
         lambda overrides: arms.for_bench(overrides, {}, facts)[0],

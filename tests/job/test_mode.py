@@ -87,7 +87,7 @@ def test_a_plan_chooses_as_a_run_does(tmp_path):
     def mode(code, count):
         (tmp_path / "job.py").write_text(code)
         arm = Arm("", parse(["target.gpu=h100", f"target.count={count}", "xla=none"]))
-        return planner.resolve(arm, {}, [str(tmp_path / "job.py")]).config.launch.mode
+        return planner.job_of(arm, {}, [str(tmp_path / "job.py")]).config.launch.mode
 
     assert (mode(ONE_DEVICE, 8), mode(PRINTS_ITS_RANK, 16)) == ("per_node", "per_gpu")
     with pytest.raises(UsageError, match="2 hosts"):

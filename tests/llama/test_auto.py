@@ -4,22 +4,20 @@ import pytest
 
 from jaxrig.config import presets
 from jaxrig.config.compose import compose
+from jaxrig.config.layout import Devices
 from jaxrig.config.overrides import parse
 from jaxrig.config.sizing import Sizing
-from jaxrig.hardware.inventory import Shape
-from jaxrig.job.describe import describe
-from jaxrig.job.resolve import settle
 from jaxrig.llama.sizing import LlamaSizing
-from support import config_of
+from jaxrig.util.errors import UsageError
+from support import config_of, job_on
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
 
-def settled(*words, generation="hopper", gib=80, devices=8, script=False, **environ):
-    hosts, overrides = max(devices // 8, 1), parse(words)
-    shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=gib * 2**30)
-    config = compose(overrides, generation, shape.memory_bytes)
-    return settle(config, shape, describe(config, overrides, script), environ)
+def settled(*words, generation="hopper", gib=80, devices=8, **more):
+    config = compose(parse(words), generation, gib * 2**30)
+    job = job_on(config, devices, max(devices // 8, 1), gib, **more)
+    return job.config, job.environment
 
 
 def chosen(*words, **machine):
@@ -42,7 +40,7 @@ def chosen(*words, **machine):
         ("model=llama2_7b xla=none", {}, (1, False, None)),
         ("model=llama2_7b xla=pipelined", {}, (1, True, None)),
         ("model=llama_1b", {"devices": 1}, (20, False, None)),
-        ("model=llama3_8b", {"script": True}, (1, False, None)),
+        ("model=llama3_8b", {"script": True}, (None, False, None)),
     ],
 )
 def test_layers_are_unrolled_where_they_fit_and_pipelined_elsewhere(words, machine, expected):
@@ -65,19 +63,30 @@ def test_where_unrolled_layers_travel_whole(generation, hosts, combined):
 
 
 def test_a_global_batch_reaches_any_sizing_and_is_no_business_of_a_script():
-    config, shape = (
-        compose(parse(["train.global_batch=24"]), "cpu", None),
-        Shape(hosts=1, per_host=2),
-    )
-    assert settle(config, shape, Sizing(), {})[0].train.accumulate == 3
+    config = compose(parse(["train.global_batch=24"]), "cpu", None)
+    assert Sizing().settle(config, Devices(count=2, per_host=2)).train.accumulate == 3
     assert settled("train.global_batch=7", script=True)[0].train.accumulate == 1
 
 
 def test_a_model_that_does_not_fit_is_told_of_lora():
     def notes(gib, *words):
         config = config_of("model=llama3_8b", "train.seq_len=2048", *words, generation="ada")
-        return LlamaSizing().memory_notes(config, gib * 2**30)
+        return LlamaSizing().describe(config, gib * 2**30).notes
 
     assert notes(24)[0].endswith("or lora.rank=16")
     assert notes(16)[0].endswith("or lora.rank=16 lora.base=int8")
-    assert notes(24, "lora.rank=16", "model.remat=full") == []
+    assert notes(24, "lora.rank=16", "model.remat=full") == ()
+
+
+def test_fp8_on_an_a100_is_refused_for_our_model_and_is_nothing_to_a_script():
+    with pytest.raises(UsageError, match="FP8 matmul units"):
+        settled("precision=fp8", generation="ampere")
+    assert settled("precision=fp8", generation="ampere", script=True)[0].precision.matmul == "fp8"
+
+
+@pytest.mark.parametrize(("generation", "attention"), [("hopper", "cudnn"), ("ampere", "xla")])
+def test_heads_of_256_are_fused_where_cudnn_takes_them(generation, attention):
+    config = config_of("model=llama_1b", "model.head_dim=256", generation=generation)
+    assert config.model.attention == attention
+    notes = LlamaSizing().describe(config).notes
+    assert any("not fused" in note for note in notes) == (attention == "xla")

@@ -9,14 +9,16 @@ import sys
 import textwrap
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jaxrig.cluster.placement import Member
 from jaxrig.config.compose import compose
+from jaxrig.config.layout import Devices
 from jaxrig.config.overrides import parse
 from jaxrig.hardware.catalog import CATALOG
-from jaxrig.hardware.inventory import Shape
-from jaxrig.job.resolve import without_autos
+from jaxrig.hardware.inventory import Gpu
+from jaxrig.job.resolve import Hardware, resolve
 from jaxrig.llama import memory
 from jaxrig.llama.sizing import LlamaSizing
 
@@ -39,8 +41,22 @@ def clean_environ():
 
 
 def config_of(*words, generation="cpu", devices=1, hosts=1, memory_bytes=None):
-    shape = Shape(hosts=hosts, per_host=devices // hosts, memory_bytes=memory_bytes)
-    return without_autos(compose(parse(words), generation, memory_bytes), shape, LlamaSizing())
+    hardware = Devices(count=devices, per_host=devices // hosts, bytes=memory_bytes)
+    return LlamaSizing().settle(compose(parse(words), generation, memory_bytes), hardware)
+
+
+def job_on(config, devices=1, hosts=1, gib=None, nvlink=False, script=False, **environ):
+    """A composed config, resolved for that many devices of its generation."""
+    own = range(devices // hosts)
+    facts = {"name": "a GPU", "capability": (9, 0), "memory_bytes": gib and gib * 2**30}
+    peers = frozenset(own if nvlink else ())
+    gpus = tuple(Gpu(index=n, uuid=str(n), nvlink_peers=peers, **facts) for n in own)
+    if config.gpu.name == "cpu":
+        gpus = ()
+    members = tuple(Member(str(n), tuple(gpu.uuid for gpu in gpus)) for n in range(hosts))
+    config = replace(config, launch=replace(config.launch, mode="per_gpu", processes=len(own)))
+    hardware = Hardware(members=members, gpus=gpus, environ=environ)
+    return resolve(config, hardware, ("job.py",) if script else ())
 
 
 def assert_near_the_arithmetic(arm, *words):

@@ -9,9 +9,8 @@ from jaxrig.bench.statistics import Comparison
 from jaxrig.bench.trials import Entrant, Rounds, enter, twins, warn_of
 from jaxrig.config import arms
 from jaxrig.config.overrides import Overrides
-from jaxrig.flags.environment import rule_facts
 from jaxrig.job import record
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.launch import terminal
 from jaxrig.report import bench_text, page
@@ -97,8 +96,7 @@ def _facts(job: Job) -> dict[str, Any]:
     """What the needs in conf/bench.yaml ask about."""
     model, train = job.config.model, job.config.train
     sides = (model.width, train.batch_per_device * train.seq_len)
-    facts = rule_facts(job.config, job.shape, job.sizing)
-    return facts | {"large_matmuls": min(sides) >= _FP8_SIDE}
+    return job.facts | {"large_matmuls": min(sides) >= _FP8_SIDE}
 
 
 def _entrants(

@@ -11,7 +11,6 @@ from jaxrig.bench.trials import Entrant, Trial, schedule_of
 from jaxrig.config import secrets
 from jaxrig.config.overrides import command_line, without_baked
 from jaxrig.job import record
-from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.report.bench_result import ArmResult, BenchResult, Verdict
 from jaxrig.util.versions import versions
 
@@ -29,7 +28,7 @@ Entry = tuple[Entrant, Sequence[Trial]]
 def _model(entrant: Entrant) -> object:
     config = entrant.job.config
     # A workload that names no identity may still read its sizes from the model's keys.
-    sizes = entrant.job.sizing.identity(config) or LlamaSizing().identity(config)
+    sizes = entrant.job.description.identity or config.model
     return sizes, config.model.pretrained, config.workload
 
 

@@ -10,7 +10,6 @@ from jaxrig.bench import results, statistics
 from jaxrig.bench.statistics import Schedule
 from jaxrig.bench.trials import Entrant, Rounds, identity
 from jaxrig.cluster.peers import Peers
-from jaxrig.hardware import catalog
 from jaxrig.plan import planner
 from jaxrig.report.bench_result import BenchResult
 from jaxrig.util.errors import say
@@ -50,15 +49,14 @@ class Search:
             if (twin := seen.setdefault(identity(entrant), entrant.arm.name)) != entrant.arm.name:
                 self._drop(entrant, f"the same settings as {twin}")
         job, racing = self.entrants[0].job, self._racing()
-        key = catalog.identify(job.shape.gpu_name or "")
         flag_sets = {str(entrant.job.environment.flag_values) for entrant in racing}
-        if job.script or (key is None and (job.platform == "gpu" or len(flag_sets) == 1)):
+        if job.script or (job.gpu is None and (job.platform == "gpu" or len(flag_sets) == 1)):
             return
         for start in range(0, len(racing), _SCREEN_BATCH):
             if self.left() < (1 - _SCREEN_SHARE) * self.seconds:
                 break
             batch = racing[start : start + _SCREEN_BATCH]
-            targets = [_target(entrant, key) for entrant in batch]
+            targets = [(entrant.arm.name, entrant.job) for entrant in batch]
             plans = self.peers.first(
                 planner.plan_all(targets, None) if self.peers.index == 0 else None
             )
@@ -126,15 +124,3 @@ class Search:
         rounds.discard_programs()
         enough = failed or rounds.number >= min(_FEWEST_ROUNDS, trials)
         return results.bench(pair, rounds.trials, {}) if enough else None
-
-
-def _target(entrant: Entrant, key: str | None) -> planner.Target:
-    return planner.Target(
-        name=entrant.arm.name,
-        config=entrant.job.config,
-        shape=entrant.job.shape,
-        gpu=catalog.CATALOG[key] if key else None,
-        environment=entrant.job.environment,
-        environ=entrant.site.environ,
-        sizing=entrant.job.sizing,
-    )

@@ -17,7 +17,8 @@ from jaxrig.bench.losses import Curve
 from jaxrig.bench.statistics import Schedule
 from jaxrig.config.arms import Arm
 from jaxrig.flags.check import Setting
-from jaxrig.job.prepare import CACHE_SWITCH, CACHE_VARIABLE, Job, prepare
+from jaxrig.job.prepare import CACHE_SWITCH, CACHE_VARIABLE, prepare
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch

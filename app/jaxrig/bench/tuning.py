@@ -14,10 +14,9 @@ from jaxrig.config import arms, presets
 from jaxrig.config import overrides as words
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import Overrides
-from jaxrig.flags.environment import rule_facts
 from jaxrig.hardware import cuda
 from jaxrig.job import record
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.launch import terminal
 from jaxrig.launch.launcher import shared_run_dir
@@ -35,12 +34,11 @@ _NO_PRESET = "No preset was written."
 
 
 def _candidates(
-    overrides: Overrides, stage: Job | planner.Target, resolve: Callable[[Arm], T]
+    overrides: Overrides, stage: Job, resolve: Callable[[Arm], T]
 ) -> tuple[list[T], dict[str, str]]:
     """The default and its rivals. A packaged rival that does not suit this job is left out."""
     config = stage.config
-    known = rule_facts(config, stage.shape, stage.sizing)
-    known |= {"tune_remat": config.tune.remat, "tune_layout": config.tune.layout}
+    known = stage.facts | {"tune_remat": config.tune.remat, "tune_layout": config.tune.layout}
     chosen, left_out = arms.for_tune(overrides, known)
     resolved = [resolve(chosen[0])]
     for arm in chosen[1:]:
@@ -53,14 +51,12 @@ def _candidates(
     return resolved, left_out
 
 
-def _write(
-    path: Path, arm: Arm, default: Arm, winner: Job | planner.Target, how: dict[str, Any]
-) -> None:
+def _write(path: Path, arm: Arm, default: Arm, winner: Job, how: dict[str, Any]) -> None:
     """The preset holds all of the winner's flags, so a later default cannot change it."""
     in_environment = (words.FLAG_PREFIX, words.ENV_PREFIX)
     changed = [override for override in arm.overrides if override not in default.overrides]
     others = [o for o in changed if o.key != "xla" and not o.key.startswith(in_environment)]
-    tuned = presets.tuned_for(winner.config, winner.shape, winner.sizing.name(winner.config))
+    tuned = presets.tuned_for(winner.config, winner.shape, winner.description.name)
     earlier = presets.write(
         path,
         unroll=winner.config.xla.unroll,
@@ -122,16 +118,18 @@ def estimated_costs(plans: Sequence[Plan]) -> list[float]:
 
 def by_estimate(overrides: Overrides, script: tuple[str, ...]) -> TuneResult:
     environ, started = dict(os.environ), time.monotonic()
-    stage = planner.resolve(Arm("", words.grid(overrides)[0]), environ, script)
+    stage = planner.job_of(Arm("", words.grid(overrides)[0]), environ, script)
     pairs, left_out = _candidates(
-        overrides, stage, lambda arm: (arm, planner.resolve(arm, environ, script))
+        overrides, stage, lambda arm: (arm, planner.job_of(arm, environ, script))
     )
     cuda.require_build("compiling for a GPU")
     config = stage.config
     path = presets.path_for(config.tune.name)
     folder = paths.writable_dir(config.run_dir or paths.new_run_dir("tune"), "run_dir")
     folders.refuse_others(folder, "tune.json", ["arm-*.hlo", "arm-*.log"])
-    plans = planner.plan_all([target for _, target in pairs], folder, started + config.tune.seconds)
+    plans = planner.plan_all(
+        [(arm.name, job) for arm, job in pairs], folder, started + config.tune.seconds
+    )
     left_out |= {arm.name: NOT_TRIED for arm, _ in pairs[len(plans) :]}
 
     if all(plan["remedy"] for plan in plans):  # the fault is the script's, in every arm

@@ -50,7 +50,7 @@ def main(invocation: Invocation) -> int:
 
 def _tune_by_estimate(invocation: Invocation) -> int:
     first = Arm("", grid(invocation.overrides)[0])
-    named = planner.resolve(first, dict(os.environ), invocation.script).config.run_dir
+    named = planner.job_of(first, dict(os.environ), invocation.script).config.run_dir
     if named:
         files.claim_for_arms(own_run_dir(named, "tune"), "tune.json")
     result = tuning.by_estimate(invocation.overrides, invocation.script)

@@ -7,7 +7,8 @@ from jaxrig.config import secrets
 from jaxrig.config.overrides import single
 from jaxrig.flags.parse import word
 from jaxrig.job import record
-from jaxrig.job.prepare import Job, prepare
+from jaxrig.job.prepare import prepare
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import announce, survey
 from jaxrig.util import paths
 from jaxrig.util.errors import say, tell, warn
@@ -19,7 +20,7 @@ def _listing(job: Job) -> str:
     variables = [(f"{name}={s.value}", s.origin) for name, s in environment.variables.items()]
     width = min(max(len(text) for text, _ in flags + variables), 64)
     lines = [f"GPU {gpu.index}: {gpu.name}, {gpu.generation}, {gpu.uuid}" for gpu in job.gpus]
-    if choices := job.sizing.choices(job.config):
+    if choices := job.description.choices:
         lines.append("  ".join(f"{key}={value}" for key, value in choices.items()))
     for title, rows in (("XLA_FLAGS", flags), ("Variables", variables)):
         lines.append(f"\n{title}" if rows else f"\n{title}: none")

@@ -22,19 +22,19 @@ _ESTIMATED = (
 
 def main(invocation: Invocation) -> int:
     environ = dict(os.environ)
-    targets = [
-        planner.resolve(arm, environ, invocation.script)
+    jobs = [
+        (arm.name, planner.job_of(arm, environ, invocation.script))
         for arm in arms.for_plan(invocation.overrides, environ)
     ]
     cuda.require_build("compiling for a GPU")
-    for note in dict.fromkeys(note for target in targets for note in target.environment.notes):
+    for note in dict.fromkeys(note for _, job in jobs for note in job.environment.notes):
         warn(note)
-    run_dir = own_run_dir(targets[0].config.run_dir, "plan")
+    run_dir = own_run_dir(jobs[0][1].config.run_dir, "plan")
     files.claim_for_arms(run_dir, "plan.json", "plan.html")
-    say(f"compiling {len(targets)} arm{'s' * (len(targets) > 1)}")
+    say(f"compiling {len(jobs)} arm{'s' * (len(jobs) > 1)}")
     if invocation.script:
         say("the script runs up to its step, once for each arm; its output goes to the arm's log")
-    plans = planner.plan_all(targets, run_dir)
+    plans = planner.plan_all(jobs, run_dir)
     result = {
         "format": PLAN_FORMAT,
         "estimated": _ESTIMATED,

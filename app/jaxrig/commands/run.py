@@ -3,14 +3,14 @@
 import os
 import shlex
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config.overrides import single
-from jaxrig.job import cautions, files, preflight, record
-from jaxrig.job.prepare import Job, prepare
+from jaxrig.job import files, preflight, record
+from jaxrig.job.prepare import prepare, too_few_cores
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site, joined
 from jaxrig.launch import failure, terminal
 from jaxrig.launch.launcher import launch, shared_run_dir
@@ -57,7 +57,7 @@ def _with_restarts(site: Site, job: Job, run_dir: Path, progress: Progress) -> t
 
 
 def _announce(site: Site, job: Job) -> None:
-    for note in dict.fromkeys([*job.environment.notes, *cautions.too_few_cores(job.placement)]):
+    for note in dict.fromkeys([*job.environment.notes, *too_few_cores(job.placement)]):
         warn(note)
     say(record.headline(site, job))
 
@@ -108,11 +108,7 @@ def _say_where_it_is_saved(job: Job, run_dir: Path) -> None:
 def _run(invocation: Invocation) -> int:
     overrides = single(invocation.overrides)
     with joined(overrides) as site:
-        job = prepare(site, overrides, invocation.script)
-        data = None
-        if not job.script:
-            data = preflight.check(job.config, job.sizing)
-            job = replace(job, config=job.sizing.with_length(job.config))
+        job, data = preflight.checked(prepare(site, overrides, invocation.script))
         run_dir = shared_run_dir(site, "run")
         if site.leads:
             _announce(site, job)

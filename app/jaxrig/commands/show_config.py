@@ -19,7 +19,7 @@ def _composed(invocation: Invocation) -> Config:
     if command == "plan" or (command == "tune" and value_of(overrides, "target.gpu")):
         from jaxrig.plan import planner
 
-        target = planner.resolve(Arm("", overrides), os.environ)
+        target = planner.job_of(Arm("", overrides), os.environ)
         return compose(overrides, target.config.gpu.name, target.shape.memory_bytes)
     return survey(overrides).config
 

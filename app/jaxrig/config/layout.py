@@ -12,12 +12,24 @@ neighbours along fsdp, whose size there is fsdp x cp.
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxrig.config.schema import AXES, Config, ParallelConfig
 from jaxrig.util.errors import UsageError
 
 MICROBATCHES_PER_STAGE = 4  # leaves a bubble of under a fifth of the step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Devices:
+    """Those of a whole job."""
+
+    count: int
+    per_host: int
+    bytes: int | None = None  # of each; None on the CPU, and where NVML does not tell
+    fraction: float | None = None  # the share of that which the user gives JAX, if they set one
+    nvlink: bool = False  # whether NVLink joins all of them
 
 
 class Misfit(NamedTuple):
@@ -110,7 +122,7 @@ def _check_workload_splits(config: Config, sizes: dict[str, int], misfit: FindMi
 
 
 def fit(config: Config, devices: int, per_host: int, misfit: FindMisfit) -> ParallelConfig:
-    """`config.parallel` with every size filled in. `misfit` is the workload's `Sizing.misfit`."""
+    """`config.parallel` with every size filled in."""
     cp = config.parallel.cp or 1
     if devices % cp:
         raise _not_dividing({"cp": cp}, devices)
@@ -142,6 +154,40 @@ def microbatch_rows(config: Config) -> int:
     """Of all devices. Those that share their sequences bring one device's number of them."""
     devices = math.prod(axis_sizes(config.parallel).values())
     return config.train.batch_per_device * devices // (config.parallel.cp or 1)
+
+
+def _with_accumulation(config: Config) -> Config:
+    """`train.global_batch` as a number of microbatches."""
+    train = config.train
+    if train.global_batch is None:
+        return config
+    microbatch = microbatch_rows(config)
+    devices = microbatch // train.batch_per_device
+    count, spare = divmod(train.global_batch, microbatch)
+    if spare:
+        nearest = " or ".join(str(n * microbatch) for n in (count, count + 1) if n)
+        raise UsageError(
+            f"train.global_batch={train.global_batch} is not a multiple of {microbatch} "
+            f"(train.batch_per_device={train.batch_per_device} x {devices} devices)",
+            remedy=f"use {nearest}, or change train.batch_per_device",
+        )
+    if train.accumulate not in (1, count):
+        raise UsageError(
+            f"train.global_batch={train.global_batch} needs train.accumulate={count}, "
+            f"which is set to {train.accumulate}",
+            remedy="give only one of the two",
+        )
+    return replace(config, train=replace(train, accumulate=count))
+
+
+def splits_any_way(config: Config, sizes: Mapping[str, int]) -> None:
+    return None
+
+
+def settled(config: Config, devices: Devices, misfit: FindMisfit = splits_any_way) -> Config:
+    """With its layout and its batch. `misfit` tells why sizes cannot split the workload."""
+    parallel = fit(config, devices.count, devices.per_host, misfit)
+    return _with_accumulation(replace(config, parallel=parallel))
 
 
 def describe(parallel: ParallelConfig) -> str:

@@ -1,4 +1,4 @@
-"""What a workload tells the launcher: its sizes, its valid layouts and its automatic choices.
+"""What a workload tells the launcher.
 
 The launcher settles a job before any rank starts, and never imports JAX. So it does not ask the
 workload itself, but a `Sizing`, which the workload's class names in its `sizing` attribute. The
@@ -6,27 +6,31 @@ base class is the answer for a workload of which nothing is known.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrig.config import layout
-from jaxrig.config.layout import Misfit
+from jaxrig.config.layout import Devices
 from jaxrig.config.schema import PRECISIONS, Config
 
 MIB = 2**20
 MEMORY_FRACTION = 0.75  # what JAX takes of a GPU unless told otherwise
-# A script's layers are unknown. This is one layer of a 7B model.
-ASSUMED_LAYER_PARAMETERS = 200_000_000
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Of one device."""
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """Of a settled workload."""
 
-    bytes: int | None  # None on the CPU, and where NVML does not tell
-    fraction: float | None = None  # the share that the user gives JAX, if they have set one
-    nvlink: bool = False  # whether NVLink joins it to all the job's other devices
+    name: str
+    size: str = ""  # in words, for a run's first line
+    layer_parameters: int | None = None  # sets the combine thresholds
+    identity: dict[str, Any] = field(default_factory=dict)  # the keys that a checkpoint belongs to
+    choices: dict[str, Any] = field(default_factory=dict)  # what `settle` chose, by config key
+    facts: dict[str, bool] = field(default_factory=dict)  # for the `when` of a rule
+    notes: tuple[str, ...] = ()  # warnings
+    # From a compiled peak and its limit, to overrides that should bring it under.
+    ways_to_fit: Callable[[int, float], list[str]] | None = None
 
 
 class Sizing:
@@ -34,75 +38,20 @@ class Sizing:
 
     kind = "custom"  # what a rule's `when: {workload: ...}` sees
 
-    def name(self, config: Config) -> str:
-        return str(config.workload["_target_"])
+    def settle(self, config: Config, devices: Devices) -> Config:
+        """The config with its layout, its batch and every other automatic choice made."""
+        return layout.settled(config, devices)
 
-    def parameters(self, config: Config) -> int | None:
-        return None
+    def describe(self, config: Config, memory_bytes: int | None = None) -> Description:
+        """`memory_bytes` is one device's, where that is known."""
+        return Description(name=str(config.workload["_target_"]))
 
-    def layer_parameters(self, config: Config) -> int | None:
-        """The size of one layer, which sets the combine thresholds."""
-        return None
+    def prepare(self, config: Config) -> tuple[Config, dict[str, Any] | None]:
+        """Fetch and check the files that the ranks will read, before any of them starts.
 
-    def misfit(self, config: Config, sizes: Mapping[str, int]) -> Misfit | None:
-        """Why mesh axes of these sizes cannot split the workload, if they cannot."""
-        return None
-
-    def download(self, config: Config) -> None:
-        """Fetch what `complete` reads."""
-
-    def complete(self, config: Config) -> Config:
-        """The config with what must be read from files, before a layout is chosen."""
-        return config
-
-    def suited(self, config: Config, devices: int) -> Config:
-        """The config with the row, the batch and the length that suit the data."""
-        return config
-
-    def with_cp(
-        self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
-    ) -> Config:
-        """The config with `parallel.cp`, if it needs one. `lay_out` tries a layout, or refuses."""
-        return config
-
-    def choose(self, config: Config, device: Memory) -> Config:
-        """The config with every `auto` of the workload replaced. Its layout and batch are set."""
-        return config
-
-    def choices(self, config: Config) -> dict[str, Any]:
-        """What `choose` settled, by config key, for `env` and `plan` to show."""
-        return {}
-
-    def facts(self, config: Config, memory_bytes: int | None) -> dict[str, bool]:
-        """What rules can ask about the settled workload."""
-        return {"unrolled": False, "tight": False, "fits": False}
-
-    def notes(self, config: Config) -> list[str]:
-        """Warnings about the settled config."""
-        return []
-
-    def memory_notes(self, config: Config, memory_bytes: int | None) -> list[str]:
-        """Warnings that it will not fit a device of that size."""
-        return []
-
-    def ways_to_fit(self, config: Config, peak_bytes: int, limit_bytes: float) -> list[str]:
-        """Overrides that should bring a compiled peak under the limit."""
-        return []
-
-    def identity(self, config: Config) -> dict[str, Any]:
-        """The config keys that a checkpoint belongs to, with their values."""
-        return {}
-
-    def prepare(self, config: Config) -> dict[str, Any] | None:
-        """Fetch and check the files that the ranks will read. It runs before any of them starts.
-
-        Returns what summary.json is to say of the data.
+        Returns the config with the length that they give it, and `data` for summary.json.
         """
-        return None
-
-    def with_length(self, config: Config) -> Config:
-        """The config with `train.steps` as `train.epochs` has it. It runs after `prepare`."""
-        return config
+        return config, None
 
 
 def layer_sizes(config: Config, layer_parameters: int) -> dict[str, int]:

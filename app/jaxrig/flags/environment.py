@@ -7,14 +7,12 @@ from typing import Any
 
 from jaxrig.config import secrets
 from jaxrig.config.arms import holds
-from jaxrig.config.layout import axis_sizes
+from jaxrig.config.baked import without_baked
 from jaxrig.config.overrides import without_baked
 from jaxrig.config.schema import Config, Option
-from jaxrig.config.sizing import Sizing
 from jaxrig.flags import installed, variables
 from jaxrig.flags.check import OLDER_NAMES, Setting, Source, check, modernize
 from jaxrig.flags.parse import lost_entries, parse, render
-from jaxrig.hardware.inventory import Shape
 from jaxrig.util.errors import UsageError
 
 USER_ENVIRONMENT = "your environment"
@@ -162,22 +160,6 @@ def merge(layers: Iterable[Layer]) -> Environment:
 
 
 Sizes = Callable[[], tuple[Mapping[str, int], str]]  # the sizes by name, and what they rest on
-
-
-def rule_facts(config: Config, shape: Shape, sizing: Sizing) -> dict[str, Any]:
-    """What the `when` of a rule can ask about."""
-    return {
-        "platform": "cpu" if config.gpu.name == "cpu" else "gpu",
-        "generation": config.gpu.name,
-        "hosts": "one" if shape.hosts == 1 else "many",
-        "devices": "one" if shape.devices == 1 else "many",
-        "nvlink": shape.nvlink,
-        "precision": config.precision.name,
-        "matmul": config.precision.matmuls,
-        "workload": sizing.kind,
-        **sizing.facts(config, shape.memory_bytes),
-        **{axis: size > 1 for axis, size in axis_sizes(config.parallel).items()},
-    }
 
 
 def _text(value: Any) -> str:

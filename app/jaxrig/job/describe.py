@@ -1,6 +1,6 @@
 """Find the `Sizing` of what a job runs, without importing JAX into the launcher.
 
-A user's workload imports JAX, so a child process (`workload.inspector`) looks at it. That takes
+A user's workload imports JAX, so a child process (`train.inspector`) looks at it. That takes
 seconds, so the answer is kept until one of the user's files that it imported changes.
 """
 
@@ -17,66 +17,69 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrig.config import secrets
-from jaxrig.config.overrides import Overrides, value_of, without_baked
+from jaxrig.config import layout, secrets
+from jaxrig.config.baked import without_baked
+from jaxrig.config.layout import Devices
+from jaxrig.config.overrides import without_baked
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import Memory, Sizing
-from jaxrig.llama.choices import keeping
-from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.config.sizing import Description, Sizing
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, last_error
 
+_BUILT_IN = "jaxrig.llama.sizing:LlamaSizing"  # known without a look at its class
+_WORKLOADS_ONLY = ("train", "data", "checkpoint", "workload", "export", "lora")
+# These size the combine thresholds and choose rules, so they do reach XLA.
+_FLAGS_ONLY = ("model", "precision", "parallel")
+# What a `Sizing` could override before it had three methods.
+_GONE = """name parameters layer_parameters misfit download complete with_cp choose choices facts
+notes memory_notes ways_to_fit identity with_length""".split()  # noqa: SIM905
 
-class _Unsized(Sizing):
-    def choose(self, config: Config, device: Memory) -> Config:
-        """A workload may read the model's keys without being that model, so none stays `auto`."""
-        chosen = LlamaSizing().choose(config, device)
-        if config.model.keep is None and chosen.model.keep is not None:  # it may know only `remat`
-            chosen = keeping(chosen, ("attention",) if "attention" in chosen.model.keep else ())
-        return replace(chosen, model=replace(chosen.model, unroll=1))
 
-
-class CustomSizing(_Unsized):
+class CustomSizing(Sizing):
     """Of a user's Workload that names no `sizing`."""
 
-    def notes(self, config: Config) -> list[str]:
+    def describe(self, config: Config, memory_bytes: int | None = None) -> Description:
+        name = config.workload["_target_"]
         asked = {
             "train.accumulate": config.train.accumulate > 1,
             "precision.matmul": config.precision.matmul is not None,
             "model.pretrained": config.model.pretrained is not None,
             "train.epochs": config.train.epochs is not None,
-            "parallel.cp": (config.parallel.cp or 1) > 1,
+            "parallel.cp": config.parallel.cp != 1,
             "lora.rank": config.lora.rank is not None,
         }
-        return [
-            f"{key} does nothing unless {self.name(config)} reads config.{key} itself"
-            for key in asked
-            if asked[key]
-        ]
-
-    def layer_parameters(self, config: Config) -> int | None:
-        answer = _inspect(config, build=True)
-        if "error" in answer:
-            raise UsageError(
-                f"cannot build {self.name(config)}: {answer['error']}",
-                remedy="fix the workload, or give its layer size as xla.layer_parameters",
-            )
-        return answer["layer_parameters"]
+        unused = (key for key in asked if asked[key])
+        notes = (f"{key} does nothing unless {name} reads config.{key} itself" for key in unused)
+        return Description(name=name, notes=tuple(notes))
 
 
-class ScriptSizing(_Unsized):
+class ScriptSizing(Sizing):
     """A script tells nothing, but the user may say with `model=` which model it resembles."""
 
     kind = "script"
 
-    def __init__(self, resembles_model: bool = False) -> None:
-        self.resembles_model = resembles_model
+    def settle(self, config: Config, devices: Devices) -> Config:
+        """It has a batch of its own."""
+        parallel = layout.fit(config, devices.count, devices.per_host, layout.splits_any_way)
+        return replace(config, parallel=parallel)
 
-    def name(self, config: Config) -> str:
-        return config.model.name
+    def describe(self, config: Config, memory_bytes: int | None = None) -> Description:
+        def typed_under(sections: tuple[str, ...]) -> str:
+            return ", ".join(key for key in config.typed if key.partition(".")[0] in sections)
 
-    def layer_parameters(self, config: Config) -> int | None:
-        return config.model.layer_parameters if self.resembles_model else None
+        notes = []
+        if keys := typed_under(_WORKLOADS_ONLY):
+            notes.append(
+                f"{keys}: no effect on a script, which takes its own arguments after its name"
+            )
+        if keys := typed_under(_FLAGS_ONLY):
+            notes.append(
+                f"{keys}: no effect on a script's own code; it only helps choose XLA's flags"
+            )
+        description = Description(name=config.model.name, notes=tuple(notes))
+        if "model" in config.given:
+            return replace(description, layer_parameters=config.model.layer_parameters)
+        return description
 
 
 def _inspect(config: Config, build: bool) -> dict[str, Any]:
@@ -118,20 +121,32 @@ def _named_sizing(config: Config) -> str | None:
     return answer["sizing"]
 
 
-def workload_sizing(config: Config) -> Sizing:
-    if config.builtin:  # known without asking
-        return LlamaSizing()
-    name = _named_sizing(config)
+def ask_layer_parameters(config: Config) -> int | None:
+    """Of a user's workload, which is built for that."""
+    answer = _inspect(config, build=True)
+    if "error" in answer:
+        raise UsageError(
+            f"cannot build {config.workload['_target_']}: {answer['error']}",
+            remedy="fix the workload, or give its layer size as xla.layer_parameters",
+        )
+    return answer["layer_parameters"]
+
+
+def sizing_of(config: Config, script: bool) -> Sizing:
+    if script:
+        return ScriptSizing()
+    name = _BUILT_IN if config.builtin else _named_sizing(config)
     if name is None:
         return CustomSizing()
     sys.path.append(os.getcwd())  # where a user's own Sizing is
     try:
-        return pkgutil.resolve_name(name)()
+        sizing = pkgutil.resolve_name(name)()
     finally:
         sys.path.pop()
-
-
-def describe(config: Config, overrides: Overrides, script: bool) -> Sizing:
-    if script:
-        return ScriptSizing(resembles_model=value_of(overrides, "model") is not None)
-    return workload_sizing(config)
+    skipped = [method for method in _GONE if callable(getattr(sizing, method, None))]
+    if skipped:
+        raise UsageError(
+            f"{name} has {', '.join(skipped)}, which jaxrig would not call",
+            remedy="move that into settle, describe or prepare (docs/workloads.md)",
+        )
+    return sizing

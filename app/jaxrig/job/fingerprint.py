@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxrig.config import secrets
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.util.versions import versions
 
 # What may rightly differ from host to host.

@@ -5,9 +5,8 @@ right only for a script that is written for them, and rank/first_step.py checks 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
 from jaxrig.job import sources
 from jaxrig.util.errors import UsageError
@@ -20,12 +19,10 @@ class Choice:
     why: str = ""  # for a script's first line
     cpu_devices: int | None = None  # on the CPU, in place of the default of launch.processes
 
-    def applied_to(self, config: Config) -> Config:
-        return replace(config, launch=replace(config.launch, mode=self.mode))
 
-
-def _for_data_parallel(asked: str, overrides: Overrides, launchers: int) -> Choice:
+def _for_data_parallel(config: Config, launchers: int) -> Choice:
     """It splits the batch within one process."""
+    asked = config.launch.mode
     if launchers > 1:
         raise UsageError(
             "rewrite=data_parallel runs a script as one process, "
@@ -33,8 +30,7 @@ def _for_data_parallel(asked: str, overrides: Overrides, launchers: int) -> Choi
             remedy="use one task on one host, or leave it out and shard the batch in the script",
         )
     # A run's config file has every key, so only a typed mode is a wish.
-    typed = any(each.key == "launch.mode" and not each.filed for each in overrides)
-    if typed and asked == "per_gpu":
+    if "launch.mode" in config.typed and asked == "per_gpu":
         raise UsageError(
             "rewrite=data_parallel runs a script as one process, "
             "but launch.mode=per_gpu starts one for each GPU",
@@ -64,15 +60,11 @@ def _by_source(script: tuple[str, ...], launchers: int, python_path: str) -> Cho
 
 
 def choose(
-    config: Config,
-    overrides: Overrides,
-    script: tuple[str, ...],
-    launchers: int,
-    environ: Mapping[str, str],
+    config: Config, script: tuple[str, ...], launchers: int, environ: Mapping[str, str]
 ) -> Choice:
     asked = config.launch.mode
     if script and config.rewrite.data_parallel:
-        return _for_data_parallel(asked, overrides, launchers)
+        return _for_data_parallel(config, launchers)
     if asked != "auto":
         return Choice(mode=asked, why=f"launch.mode={asked}")
     if not script:

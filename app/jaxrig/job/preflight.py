@@ -8,10 +8,8 @@ from typing import Any
 
 from jaxrig.cluster.peers import agree
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import Sizing
-from jaxrig.job.describe import workload_sizing
 from jaxrig.job.fingerprint import fingerprint
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.train import checkpoint_folder
 from jaxrig.util import paths
@@ -22,18 +20,15 @@ _SHARING_SECONDS = 10  # until a network file system shows another host's new fi
 _POLL_SECONDS = 0.2
 
 
-def identity(config: Config, sizing: Sizing | None = None) -> dict[str, Any]:
-    return checkpoint_folder.identity(config, sizing or workload_sizing(config))
-
-
-def check(config: Config, sizing: Sizing | None = None) -> dict[str, Any] | None:
-    """Returns what summary.json is to say of the data."""
-    sizing = sizing or workload_sizing(config)
-    if config.checkpoint.dir is not None:
+def checked(job: Job) -> tuple[Job, dict[str, Any] | None]:
+    """The job with the length that its data gives it, and `data` for summary.json."""
+    config = job.config
+    if config.checkpoint.dir is not None and not job.script:
         folder = paths.writable_dir(config.checkpoint.dir, "checkpoint.dir")
         checkpoint_folder.check_unlocked(folder)
-        checkpoint_folder.check_manifest(folder, identity(config, sizing))
-    return sizing.prepare(config)
+        checkpoint_folder.check_manifest(folder, checkpoint_folder.identity(config, job.sizing))
+    config, data = job.sizing.prepare(config)
+    return replace(job, config=config), data
 
 
 def _is_worth_saving(config: Config) -> bool:

@@ -1,18 +1,16 @@
-"""A site and overrides in; the config and environment of one job out."""
+"""A job that is to run on this host: `resolve`, and the variables that only real ranks need."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from jaxrig.cluster.placement import Placement, place
+from jaxrig.cluster.placement import Placement
 from jaxrig.config.overrides import Overrides
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import Sizing
 from jaxrig.flags.check import Setting
 from jaxrig.flags.environment import Environment
-from jaxrig.hardware.inventory import Gpu, Shape, joined_by_nvlink
-from jaxrig.job import cautions, mode
-from jaxrig.job.describe import describe
-from jaxrig.job.resolve import settle
+from jaxrig.hardware.inventory import Gpu
+from jaxrig.job.resolve import Hardware, Job, resolve
 from jaxrig.job.site import Site
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError
@@ -20,27 +18,7 @@ from jaxrig.util.errors import UsageError
 CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 CACHE_SWITCH = "JAX_ENABLE_COMPILATION_CACHE"
 _CUDA_GRAPHS = "xla_gpu_enable_command_buffer"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    config: Config  # with every auto settled
-    shape: Shape
-    placement: Placement
-    gpus: tuple[Gpu, ...]  # those of placement.visible
-    environment: Environment
-    script: tuple[str, ...]  # empty: the config's workload
-    sizing: Sizing = field(default_factory=Sizing)
-    choice: mode.Choice = field(default_factory=mode.Choice)  # how launch.mode came about
-
-    @property
-    def platform(self) -> str:
-        return "cpu" if self.config.gpu.name == "cpu" else "gpu"
-
-    @property
-    def builtin(self) -> bool:
-        """Whether it trains the built-in model, or a subclass of it."""
-        return self.sizing.kind == "builtin"
+_CORES_PER_GPU = 2  # one thread launches kernels, and NCCL's proxy thread spins beside it
 
 
 def _platforms(environment: Environment, on_gpu: bool) -> str:
@@ -102,57 +80,56 @@ def _without_cuda_graphs(environment: Environment) -> Environment:
     return replace(environment, flags=environment.flags | {_CUDA_GRAPHS: off})
 
 
+def _is_bound() -> bool:
+    """Whether something has confined this launcher to some of the host's cores."""
+    return len(os.sched_getaffinity(0)) < (os.cpu_count() or 1)
+
+
+def too_few_cores(placement: Placement) -> tuple[str, ...]:
+    cores = len(os.sched_getaffinity(0))
+    if placement.visible:
+        gpus = sum(map(len, placement.devices))
+        needed, users = gpus * _CORES_PER_GPU, f"{gpus} GPU{'s' * (gpus > 1)}"
+    else:
+        needed = len(placement.devices)
+        users = f"{needed} ranks"
+    if cores >= needed:
+        return ()
+    text = (
+        f"only {cores} CPU core{'s' * (cores > 1)} for {users}: fewer than {needed} slow the steps"
+    )
+    if _is_bound():
+        text += "; lift the binding with mpirun --bind-to none, or srun --cpus-per-task"
+    return (text,)
+
+
 def prepare(
     site: Site, overrides: Overrides, script: tuple[str, ...] = (), *, timed: bool = False
 ) -> Job:
     """A job that is `timed` keeps the flags that it would have without a profile."""
-    config = site.compose(overrides)
-    choice = mode.choose(config, overrides, script, len(site.members), site.environ)
-    config = choice.applied_to(config)
-    launch = config.launch
-    if site.generation == "cpu" and launch.processes is None:
-        launch = replace(launch, processes=choice.cpu_devices)
-    if site.gpus_absent and launch.processes is None:
-        launch = replace(launch, processes=config.target.per_host)
-    placement = place(site.members, site.cluster.index, launch)
-    by_uuid = {gpu.uuid: gpu for gpu in site.inventory.gpus}
-    gpus = tuple(by_uuid[uuid] for uuid in placement.visible)
-    shape = Shape(
-        hosts=placement.hosts,
-        per_host=placement.per_host,
-        nvlink=len(gpus) == placement.per_host and joined_by_nvlink(gpus),
-        gpu_name=gpus[0].name if gpus else None,
-        memory_bytes=gpus[0].memory_bytes if gpus else None,
+    hardware = Hardware(
+        members=site.members,
+        index=site.cluster.index,
+        gpus=site.inventory.gpus,
+        environ=site.environ,
     )
-    sizing = describe(config, overrides, bool(script))
-    sizing.download(config)
-    config, environment = settle(config, shape, sizing, site.environ)
+    job = resolve(site.compose(overrides), hardware, script)
+    config, environment = job.config, job.environment
     if "CUDA_VISIBLE_DEVICES" in config.env:
         raise UsageError(
             "env.CUDA_VISIBLE_DEVICES would bypass the check of the GPUs",
             remedy="set CUDA_VISIBLE_DEVICES in the environment of jaxrig itself",
         )
-    if config.profile and config.gpu.name != "cpu" and not timed:
+    if config.profile and job.platform == "gpu" and not timed:
         environment = _without_cuda_graphs(environment)
-    fixed = _compile_cache(site, config, placement, environment.variable_values)
+    fixed = _compile_cache(site, config, job.placement, environment.variable_values)
+    notes = environment.notes
     if not site.gpus_absent:
         why = "jaxrig (the planned backend)"
-        fixed["JAX_PLATFORMS"] = Setting(_platforms(environment, bool(gpus)), why)
-    if gpus:
-        fixed |= _visible_devices(gpus, site.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    notes = [*environment.notes]
-    if script:
-        notes += cautions.unused_by_script(overrides)
-    if cautions.is_bound() and not site.gpus_absent:
-        notes += cautions.too_few_cores(placement)
-    environment = replace(environment, variables=environment.variables | fixed, notes=tuple(notes))
-    return Job(
-        config=config,
-        shape=shape,
-        placement=placement,
-        gpus=gpus,
-        environment=environment,
-        script=script,
-        sizing=sizing,
-        choice=choice,
-    )
+        fixed["JAX_PLATFORMS"] = Setting(_platforms(environment, bool(job.gpus)), why)
+        if _is_bound():
+            notes += too_few_cores(job.placement)
+    if job.gpus:
+        fixed |= _visible_devices(job.gpus, site.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    environment = replace(environment, variables=environment.variables | fixed, notes=notes)
+    return replace(job, environment=environment)

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from jaxrig.cluster.launchers import LOOPBACK, RANK_VARIABLE
 from jaxrig.cluster.rendezvous import bind_host
 from jaxrig.flags.check import Source
 from jaxrig.job import rewrites
-from jaxrig.job.prepare import CACHE_SWITCH, Job
+from jaxrig.job.prepare import CACHE_SWITCH
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.rank.script_environ import FRACTIONS, GPUS
 from jaxrig.rank.spec import RankSpec
@@ -34,48 +36,61 @@ def _cpus(job: Job, devices: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(near & os.sched_getaffinity(0)))
 
 
+def as_only_rank(job: Job) -> RankSpec:
+    """What follows from the job alone. A planned script, which joins nobody, needs no more."""
+    flags = job.environment.flags
+    settings = flags | job.environment.variables
+    return RankSpec(
+        rank=0,
+        processes=1,
+        platform="cpu",
+        local_devices=tuple(range(job.shape.devices)),
+        devices=job.shape.devices,
+        coordinator=("", 0),
+        bind="",
+        own_address="",
+        cpus=(),
+        join_seconds=job.config.launch.join_seconds,
+        run_dir="",
+        task="",
+        script=job.script,
+        config=None,
+        origins={name: setting.origin for name, setting in flags.items()},
+        pinned={
+            name: setting.value or ""
+            for name, setting in settings.items()
+            if setting.source == Source.COMMAND_LINE
+        },
+        users_own=tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT),
+        automatic=job.choice.automatic,
+    )
+
+
 def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> list[RankSpec]:
     address = site.cluster.address if site.cluster.launchers > 1 else LOOPBACK
     assert address is not None
-    environment, placement = job.environment, job.placement
-    settings = environment.flags | environment.variables
-    pinned = {
-        name: setting.value or ""
-        for name, setting in settings.items()
-        if setting.source == Source.COMMAND_LINE
-    }
-    users_own = tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT)
+    placement, variables, shared = job.placement, job.environment.variable_values, as_only_rank(job)
     if GPUS in site.environ:
-        users_own += (GPUS,)
-    variables = environment.variable_values
-    capability = job.gpus[0].capability if job.gpus else None
+        shared = replace(shared, users_own=(*shared.users_own, GPUS))
+    shared = replace(
+        shared,
+        processes=placement.processes,
+        platform=job.platform,
+        coordinator=(address, port),
+        bind=bind_host(address),
+        own_address=site.peers.local_address or LOOPBACK,
+        run_dir=str(run_dir),
+        task=task,
+        config=job.config if task else None,
+        local_processes=placement.processes // placement.hosts,
+        compare_cache_keys=placement.processes > 1 and variables.get(CACHE_SWITCH) != "false",
+        preemption_on_request=not task and _PREEMPTION not in variables,
+        profile=not task and job.config.profile,
+        rewrite=rewrites.settings(job.config, job.sizing, job.capability),
+    )
     return [
-        RankSpec(
-            rank=placement.first_rank + local_rank,
-            processes=placement.processes,
-            platform=job.platform,
-            local_devices=devices,
-            devices=job.shape.devices,
-            coordinator=(address, port),
-            bind=bind_host(address),
-            own_address=site.peers.local_address or LOOPBACK,
-            cpus=_cpus(job, devices),
-            join_seconds=job.config.launch.join_seconds,
-            run_dir=str(run_dir),
-            task=task,
-            script=job.script,
-            config=job.config if task else None,
-            origins={name: setting.origin for name, setting in environment.flags.items()},
-            pinned=pinned,
-            local_processes=placement.processes // placement.hosts,
-            users_own=users_own,
-            compare_cache_keys=placement.processes > 1 and variables.get(CACHE_SWITCH) != "false",
-            preemption_on_request=not task and _PREEMPTION not in variables,
-            profile=not task and job.config.profile,
-            rewrite=rewrites.settings(job.config, job.sizing, capability),
-            automatic=job.choice.automatic,
-        )
-        for local_rank, devices in enumerate(placement.devices)
+        replace(shared, rank=rank, local_devices=devices, cpus=_cpus(job, devices))
+        for rank, devices in enumerate(placement.devices, placement.first_rank)
     ]
 
 

@@ -9,9 +9,8 @@ import yaml
 
 from jaxrig.config import layout, secrets
 from jaxrig.job import files
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
-from jaxrig.llama.config import adapters, count
 from jaxrig.util import paths
 from jaxrig.util.versions import versions
 
@@ -57,16 +56,11 @@ def headline(site: Site, job: Job) -> str:
     if job.platform == "cpu":
         where = f"CPU (no GPU in use), {shape.devices} device{'s' * (shape.devices > 1)}"
     where += f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
-    what = " ".join(secrets.masked_words(job.script)) or job.sizing.name(config)
-    if parameters := job.sizing.parameters(config):
-        what += f" ({parameters:,} parameters)"
-        if job.builtin and config.lora.rank:
-            trained = count(config.model, adapters(config.model, config.lora))
-            what += f" with LoRA of rank {config.lora.rank} ({trained:,} trained)"
-    if not job.script:
-        what += f", {config.precision.matmuls}, {layout.describe(config.parallel)}"
+    if job.script:
+        what = f"{' '.join(secrets.masked_words(job.script))} ({job.choice.why})"
     else:
-        what += f" ({job.choice.why})"
+        what = f"{job.description.name} {job.description.size}".strip()
+        what += f", {config.precision.matmuls}, {layout.describe(config.parallel)}"
     processes = job.placement.processes
     return f"{where}, {processes} process{'es' * (processes > 1)}: {what}"
 

@@ -1,79 +1,142 @@
-"""The way from overrides to a job's config and environment.
+"""The one way from a config to a job, for `run`, `plan`, `bench` and `tune` alike.
 
-    config.compose       the overrides, with the GPU's generation, to a typed Config
-    job.describe         the workload's `Sizing`, which the later steps ask
-    Sizing.download      the files that its sizes come from; nothing later needs the network
-    without_autos        each `auto`, replaced by its choice
-    settle               that, and the checked flags and variables
-
-`run` and `plan` both come this way, so the program that is planned is the program that runs.
+`resolve` is that way, in order. The hardware may be real or planned, so the program that is planned
+is the program that runs. What only a real host needs is added afterwards, in job/prepare.py.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
+from jaxrig.cluster.placement import Member, Placement, place
 from jaxrig.config import layout, presets
+from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import ASSUMED_LAYER_PARAMETERS, Memory, Sizing, layer_sizes
+from jaxrig.config.sizing import Description, Sizing, layer_sizes
 from jaxrig.flags.check import Source
-from jaxrig.flags.environment import Environment, layers, merge, own_memory_fraction, rule_facts
-from jaxrig.hardware import nccl
-from jaxrig.hardware.inventory import Shape, abilities
-from jaxrig.job import rewrites
+from jaxrig.flags.environment import Environment, layers, merge, own_memory_fraction
+from jaxrig.hardware import catalog, nccl
+from jaxrig.hardware.catalog import GpuModel
+from jaxrig.hardware.inventory import Gpu, Shape, abilities, joined_by_nvlink
+from jaxrig.job import describe, mode, rewrites
 from jaxrig.util.errors import UsageError
 from jaxrig.util.versions import untested_jax
 
-
-def _with_accumulation(config: Config) -> Config:
-    """`train.global_batch` as a number of microbatches."""
-    train = config.train
-    if train.global_batch is None:
-        return config
-    microbatch = layout.microbatch_rows(config)
-    devices = microbatch // train.batch_per_device
-    count, spare = divmod(train.global_batch, microbatch)
-    if spare:
-        nearest = " or ".join(str(n * microbatch) for n in (count, count + 1) if n)
-        raise UsageError(
-            f"train.global_batch={train.global_batch} is not a multiple of {microbatch} "
-            f"(train.batch_per_device={train.batch_per_device} x {devices} devices)",
-            remedy=f"use {nearest}, or change train.batch_per_device",
-        )
-    if train.accumulate not in (1, count):
-        raise UsageError(
-            f"train.global_batch={train.global_batch} needs train.accumulate={count}, "
-            f"which is set to {train.accumulate}",
-            remedy="give only one of the two",
-        )
-    return replace(config, train=replace(train, accumulate=count))
+_ASSUMED_LAYER_PARAMETERS = 200_000_000  # one layer of a 7B model
 
 
-def _laid_out(config: Config, shape: Shape, sizing: Sizing) -> Config:
-    parallel = layout.fit(config, shape.devices, shape.per_host, sizing.misfit)
-    config = replace(config, parallel=parallel)
-    return config if sizing.kind == "script" else _with_accumulation(config)  # it has its own batch
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a job may use."""
+
+    members: tuple[Member, ...]  # its launchers
+    index: int = 0  # of this one
+    gpus: tuple[Gpu, ...] = ()  # those that this one sees
+    environ: Mapping[str, str]
 
 
-def without_autos(
-    config: Config, shape: Shape, sizing: Sizing, fraction: float | None = None
-) -> Config:
-    """`fraction` is the share of a GPU's memory that the user gives JAX, if they have set one."""
-    device = Memory(shape.memory_bytes, fraction, nvlink=shape.nvlink and shape.hosts == 1)
-    config = sizing.suited(sizing.complete(config), shape.devices)
-    config = sizing.with_cp(
-        config, shape.devices, device, partial(_laid_out, shape=shape, sizing=sizing)
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: Config  # with every auto settled
+    script: tuple[str, ...]  # empty: the config's workload
+    choice: mode.Choice  # how launch.mode came about
+    placement: Placement
+    gpus: tuple[Gpu, ...]  # those of placement.visible
+    shape: Shape
+    sizing: Sizing
+    description: Description
+    facts: dict[str, Any]  # what the `when` of a rule can ask about
+    environment: Environment  # for the ranks, over `environ`
+    environ: Mapping[str, str]
+
+    @property
+    def platform(self) -> str:
+        return self.facts["platform"]
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return self.gpus[0].capability if self.gpus else None
+
+    @property
+    def gpu(self) -> GpuModel | None:
+        """The catalog's entry for its GPUs, if there is one."""
+        key = catalog.identify(self.shape.gpu_name or "")
+        return catalog.CATALOG[key] if key else None
+
+    @property
+    def builtin(self) -> bool:
+        """Whether it trains the built-in model, or a subclass of it."""
+        return self.sizing.kind == "builtin"
+
+
+def _placement(config: Config, hardware: Hardware, choice: mode.Choice) -> Placement:
+    launch = config.launch
+    if launch.processes is None and config.gpu.name == "cpu":
+        launch = replace(launch, processes=choice.cpu_devices)
+    elif launch.processes is None and not hardware.gpus:  # a generation that this host lacks
+        launch = replace(launch, processes=config.target.per_host)
+    return place(hardware.members, hardware.index, launch)
+
+
+def _shape(placement: Placement, gpus: tuple[Gpu, ...]) -> Shape:
+    shape = Shape(hosts=placement.hosts, per_host=placement.per_host)
+    if not gpus:
+        return shape
+    nvlink = len(gpus) == placement.per_host and joined_by_nvlink(gpus)
+    return replace(shape, nvlink=nvlink, gpu_name=gpus[0].name, memory_bytes=gpus[0].memory_bytes)
+
+
+def _devices(config: Config, shape: Shape, environ: Mapping[str, str]) -> Devices:
+    given = {name: str(value) for name, value in config.env.items()}
+    return Devices(
+        count=shape.devices,
+        per_host=shape.per_host,
+        bytes=shape.memory_bytes,
+        fraction=own_memory_fraction(given, environ),
+        nvlink=shape.nvlink and shape.hosts == 1,
     )
-    return sizing.choose(_laid_out(config, shape, sizing), device)
 
 
-def _layer_size(config: Config, sizing: Sizing) -> tuple[int, str]:
+def _check_precision(config: Config) -> None:
+    generation = config.gpu.name
+    if config.precision.matmuls != "fp8" or generation == "cpu":
+        return
+    if "fp8" not in abilities(generation).matmul_units:
+        raise UsageError(
+            f"precision=fp8 needs FP8 matmul units, which came with Ada, and this is {generation}",
+            remedy="use precision=auto",
+        )
+
+
+def _facts(
+    config: Config, shape: Shape, sizing: Sizing, description: Description
+) -> dict[str, Any]:
+    return {
+        "platform": "cpu" if config.gpu.name == "cpu" else "gpu",
+        "generation": config.gpu.name,
+        "hosts": "one" if shape.hosts == 1 else "many",
+        "devices": "one" if shape.devices == 1 else "many",
+        "nvlink": shape.nvlink,
+        "precision": config.precision.name,
+        "matmul": config.precision.matmuls,
+        "workload": sizing.kind,
+        **dict.fromkeys(("unrolled", "tight", "fits"), False),
+        **description.facts,
+        **{axis: size > 1 for axis, size in layout.axis_sizes(config.parallel).items()},
+    }
+
+
+def _layer_size(config: Config, sizing: Sizing, description: Description) -> tuple[int, str]:
     """The parameters of one layer, and where that number came from."""
     if config.xla.layer_parameters is not None:
         return config.xla.layer_parameters, "xla.layer_parameters"
-    if (count := sizing.layer_parameters(config)) is not None:
-        return count, f"a layer of {sizing.name(config)}"
-    return ASSUMED_LAYER_PARAMETERS, "an assumed 7B model; set xla.layer_parameters"
+    count = description.layer_parameters
+    if count is None and sizing.kind == "custom":
+        count = describe.ask_layer_parameters(config)
+    if count is None:
+        return _ASSUMED_LAYER_PARAMETERS, "an assumed 7B model; set xla.layer_parameters"
+    return count, f"a layer of {description.name}"
 
 
 def _off_nvlink(shape: Shape, environment: Environment, environ: Mapping[str, str]) -> str | None:
@@ -126,27 +189,47 @@ def _notes(config: Config) -> list[str]:
     return notes
 
 
-def settle(
-    config: Config, shape: Shape, sizing: Sizing, environ: Mapping[str, str]
-) -> tuple[Config, Environment]:
-    """For real hardware or for planned."""
-    fraction = own_memory_fraction({name: str(v) for name, v in config.env.items()}, environ)
-    config = without_autos(config, shape, sizing, fraction)
+def resolve(config: Config, hardware: Hardware, script: tuple[str, ...] = ()) -> Job:
+    environ = hardware.environ
+    choice = mode.choose(config, script, len(hardware.members), environ)
+    config = replace(config, launch=replace(config.launch, mode=choice.mode))
+
+    placement = _placement(config, hardware, choice)
+    by_uuid = {gpu.uuid: gpu for gpu in hardware.gpus}
+    gpus = tuple(by_uuid[uuid] for uuid in placement.visible)
+    shape = _shape(placement, gpus)
+
+    if not script:  # precision= never changes a script
+        _check_precision(config)
+    sizing = describe.sizing_of(config, bool(script))
+    config = sizing.settle(config, _devices(config, shape, environ))
+    description = sizing.describe(config, shape.memory_bytes)
 
     @cache  # and asked only by a preset that needs it: a user's workload is slow to answer
     def sizes() -> tuple[dict[str, int], str]:
-        count, basis = _layer_size(config, sizing)
+        count, basis = _layer_size(config, sizing, description)
         return layer_sizes(config, count), basis
 
-    facts = rule_facts(config, shape, sizing)
+    facts = _facts(config, shape, sizing, description)
     environment = merge(layers(config, facts, sizes, environ))
     environment = _without_unsafe_ll128(config, shape, environment, environ)
     notes = (
         *environment.notes,
         *_notes(config),
-        *sizing.notes(config),
-        *sizing.memory_notes(config, shape.memory_bytes),
+        *description.notes,
         *rewrites.notes(config, sizing),
-        *presets.changes_since_tuning(config, shape, sizing.name(config)),
+        *presets.changes_since_tuning(config, shape, description.name),
     )
-    return config, replace(environment, notes=notes)
+    return Job(
+        config=config,
+        script=script,
+        choice=choice,
+        placement=placement,
+        gpus=gpus,
+        shape=shape,
+        sizing=sizing,
+        description=description,
+        facts=facts,
+        environment=replace(environment, notes=notes),
+        environ=environ,
+    )

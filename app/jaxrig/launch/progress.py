@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrig.hardware import catalog
 from jaxrig.job import files
-from jaxrig.job.prepare import Job
+from jaxrig.job.resolve import Job
 from jaxrig.launch.supervisor import Outcome
 from jaxrig.rewrite import record
 from jaxrig.util import paths, units

@@ -1,14 +1,15 @@
 """The built-in model's automatic choices: the fastest program that fits. Needs no JAX."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 from jaxrig.config import layout
+from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import MEMORY_FRACTION, Memory
+from jaxrig.config.sizing import MEMORY_FRACTION
 from jaxrig.hardware.inventory import abilities
 from jaxrig.llama import memory
 from jaxrig.llama.config import KEEPABLE, REMAT_SETS, ModelConfig
@@ -65,18 +66,10 @@ def _attention(config: Config) -> str:
 
 
 def _check_precision(config: Config) -> None:
-    generation = config.gpu.name
     if config.precision.matmuls == "fp8" and config.lora.base == "int8":
         raise UsageError(
             "precision=fp8 multiplies FP8 weights, and lora.base is int8",
             remedy="use lora.base=fp8, which is as small",
-        )
-    if config.precision.matmuls != "fp8" or generation == "cpu":
-        return
-    if "fp8" not in abilities(generation).matmul_units:
-        raise UsageError(
-            f"precision=fp8 needs FP8 matmul units, which came with Ada, and this is {generation}",
-            remedy="use precision=auto",
         )
 
 
@@ -109,7 +102,7 @@ def _keep_choices(config: Config) -> list[Config]:
     return [keeping(config, kept) for kept in sets]
 
 
-def _budget(config: Config, device: Memory) -> float:
+def _budget(config: Config, device: Devices) -> float:
     """The bytes that the arithmetic may come to."""
     assert device.bytes is not None
     if device.fraction is not None:
@@ -133,7 +126,7 @@ def _chunked(config: Config) -> Config:
     return _with_model(config, loss_chunks=chunks if chunks > 1 else None)
 
 
-def _with_loss_chunks(config: Config, device: Memory) -> Config:
+def _with_loss_chunks(config: Config, device: Devices) -> Config:
     """Only where recomputing all layers is not enough, since small chunks make slower matmuls."""
     chunks, tokens = config.model.loss_chunks, _own_tokens(config)
     if chunks is not None and tokens % chunks:
@@ -147,19 +140,39 @@ def _with_loss_chunks(config: Config, device: Memory) -> Config:
     return _chunked(config) if whole > max(_budget(config, device), chunked) else config
 
 
+def _misfit(config: Config, sizes: Mapping[str, int]) -> layout.Misfit | None:
+    model, seq_len = config.model, config.train.seq_len
+    fsdp, tp, pp = sizes["fsdp"], sizes["tp"], sizes["pp"]
+    cp = config.parallel.cp or 1
+    rows = {"width": model.width, "mlp_width": model.mlp_width}
+    # (the axis to blame, the number of parts, what is split, its size)
+    splits = [
+        ("tp", tp, "model.kv_heads", model.kv_heads),
+        ("tp", tp, "train.seq_len", seq_len),
+        *(("tp", tp, f"model.{name}", size) for name, size in rows.items()),
+        *(("fsdp", fsdp * tp, f"model.{name}", size) for name, size in rows.items()),
+        ("pp", pp, "model.layers", model.layers),
+        ("pp", pp * tp, "train.seq_len", seq_len),
+        ("cp", cp * tp, "model.heads", model.heads),
+        ("cp", cp * tp * pp, "train.seq_len", seq_len),
+    ]
+    for axis, parts, key, size in splits:
+        if size % parts:
+            return layout.Misfit(axis, f"{key}={size}")
+    return None
+
+
 def _leanest_bytes(config: Config) -> int:
     config = _with_model(config, attention=_attention(config))
     return memory.peak_bytes(_chunked(keeping(config, ())))
 
 
-def with_cp(
-    config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
-) -> Config:
+def _with_cp(config: Config, device: Devices) -> Config:
     """The least that makes the global batch possible, and at which one sequence fits.
 
     It multiplies the accumulation by as much, so that the global batch is what it would have been.
     """
-    train, parallel = config.train, config.parallel
+    train, parallel, devices = config.train, config.parallel, device.count
     if parallel.cp is not None or parallel.fill != "auto" or train.batch_per_device > 1:
         return config
     possible = []
@@ -171,7 +184,7 @@ def with_cp(
             train=replace(train, accumulate=train.accumulate * more),
         )
         try:
-            needed = _leanest_bytes(lay_out(candidate))
+            needed = _leanest_bytes(layout.settled(candidate, device, _misfit))
         except UsageError:
             if cp == 1 and (train.global_batch or devices) >= devices:  # no cp mends that fault
                 return config
@@ -182,7 +195,7 @@ def with_cp(
     return possible[0] if possible else config
 
 
-def _with_keep(config: Config, device: Memory) -> Config:
+def _with_keep(config: Config, device: Devices) -> Config:
     model = config.model
     if model.remat != "auto":
         return _with_model(config, keep=None)
@@ -194,7 +207,7 @@ def _with_keep(config: Config, device: Memory) -> Config:
     return next(fitting, keeping(config, ()))
 
 
-def _has_room(config: Config, device: Memory) -> bool:
+def _has_room(config: Config, device: Devices) -> bool:
     """Whether a choice that trades memory for speed fits."""
     if device.bytes is None:
         return False
@@ -206,7 +219,7 @@ def _has_room(config: Config, device: Memory) -> bool:
     return memory.peak_bytes(config) <= share * device.bytes
 
 
-def _with_unroll(config: Config, device: Memory) -> Config:
+def _with_unroll(config: Config, device: Devices) -> Config:
     if config.model.unroll is not None:
         return config
     unrolled = _with_model(config, unroll=config.model.layers)
@@ -218,7 +231,7 @@ def _with_unroll(config: Config, device: Memory) -> Config:
     return unrolled if wanted and _has_room(unrolled, device) else _with_model(config, unroll=1)
 
 
-def _with_gather_once(config: Config, device: Memory) -> Config:
+def _with_gather_once(config: Config, device: Devices) -> Config:
     if config.train.accumulate == 1 or layout.axis_sizes(config.parallel)["fsdp"] == 1:
         return _with_model(config, gather_once=None, reduce_once=None)
     if config.model.gather_once is not None:
@@ -274,9 +287,10 @@ def _with_lora(config: Config, fits: Callable[[Config], bool]) -> str | None:
     return None
 
 
-def choose(config: Config, device: Memory) -> Config:
+def choose(config: Config, device: Devices) -> Config:
     """In order of what each is worth: a later choice gets the memory that is left."""
     _check_precision(config)
+    config = layout.settled(_with_cp(config, device), device, _misfit)
     config = _with_model(config, attention=_attention(config))
     config = _with_loss_chunks(config, device)
     config = _with_keep(config, device)
@@ -303,10 +317,11 @@ def ways_to_fit(config: Config, peak_bytes: int, limit_bytes: float) -> list[str
     return [way for way in ways if way] or ["a shorter train.seq_len, or a smaller model"]
 
 
-def memory_facts(config: Config, memory_bytes: int | None) -> dict[str, bool]:
+def facts(config: Config, memory_bytes: int | None) -> dict[str, bool]:
     """`tight`: the step comes near the limit at which XLA gives up overlap. `fits`: it is known to
     fit under the raised limit, with no help from XLA."""
+    found = {"unrolled": memory.is_unrolled(config)}
     if memory_bytes is None:
-        return {"tight": False, "fits": False}
+        return found
     share = memory.peak_bytes(config) / memory_bytes
-    return {"tight": share > _TIGHT_FRACTION, "fits": share <= ROOMY_FRACTION}
+    return found | {"tight": share > _TIGHT_FRACTION, "fits": share <= ROOMY_FRACTION}

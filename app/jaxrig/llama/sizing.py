@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jaxrig.config import groups, secrets
-from jaxrig.config.layout import Misfit
+from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
-from jaxrig.config.sizing import Memory, Sizing
+from jaxrig.config.sizing import Description, Sizing
 from jaxrig.llama import choices, config_json, memory
 from jaxrig.llama.config import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.util import units
@@ -76,156 +77,108 @@ def _refuse_lora_of_nothing(config: Config) -> None:
         )
 
 
+def _with_pretrained_sizes(config: Config) -> Config:
+    """Only config.json is fetched, so `plan` needs no weights."""
+    model = config.model
+    if model.pretrained is None:
+        if model.name == _PRETRAINED:
+            raise UsageError(
+                "model=pretrained names no model", remedy="set model.pretrained=<id or folder>"
+            )
+        return config
+    folder = config_json.folder_of(model.pretrained)
+    read = config_json.with_keys(model, config_json.read(folder / config_json.CONFIG))
+    _check_not_overridden(model, read)
+    return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
+
+
+def _choices(config: Config) -> dict[str, Any]:
+    model = config.model
+    key, _, kept = choices.keep_override(model).partition("=")
+    made = {"model.attention": model.attention, key: kept, "model.unroll": model.unroll}
+    if model.loss_chunks:
+        made["model.loss_chunks"] = model.loss_chunks
+    if config.lora.rank:
+        made["lora.base"] = config.lora.stored_as(config.precision.matmuls)
+    if config.train.accumulate > 1:
+        made["train.accumulate"] = config.train.accumulate
+    if model.gather_once is not None:
+        made["model.gather_once"] = str(model.gather_once).lower()
+    if model.gather_once and not model.reduces_once:
+        made["model.reduce_once"] = "false"
+    return made
+
+
+def _notes(config: Config, memory_bytes: int | None) -> Iterator[str]:
+    model, train = config.model, config.train
+    context = _context(model)
+    if context and train.seq_len > context:
+        yield (
+            f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
+            f"{context} tokens: it has never seen such positions, and must learn them"
+        )
+    if config.lora.rank and config.checkpoint.dir and model.pretrained is None:
+        yield "LoRA freezes random weights here: to fine-tune, set model.pretrained"
+    if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:
+        yield (
+            f"train.decay_steps={train.decay_steps} ends within the warm-up of "
+            f"{train.warmup_steps} steps, so the rate falls to a tenth right after it"
+        )
+    needed = memory.peak_bytes(config)
+    if memory_bytes is not None and needed > memory_bytes:
+        ways = choices.ways_to_fit(config, needed, choices.ROOMY_FRACTION * memory_bytes)
+        yield (
+            f"{model.name} needs an estimated {units.size(needed)} on each GPU, which has "
+            f"{units.size(memory_bytes)}; try {'; or '.join(ways)}"
+        )
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    model = asdict(config.model)
+    identity = {f"model.{key}": model[key] for key in model if key not in NOT_ARCHITECTURE}
+    lora = config.lora
+    identity["lora.rank"] = lora.rank
+    if lora.rank:
+        identity |= {"lora.alpha": lora.scale * lora.rank, "lora.targets": list(lora.adapted)}
+        identity["the seed of its base"] = None if config.model.pretrained else config.train.seed
+    return identity
+
+
 class LlamaSizing(Sizing):
     kind = "builtin"
 
-    def name(self, config: Config) -> str:
-        return config.model.name
-
-    def parameters(self, config: Config) -> int:
-        return config.model.parameters
-
-    def layer_parameters(self, config: Config) -> int:
-        return config.model.layer_parameters
-
-    def misfit(self, config: Config, sizes: Mapping[str, int]) -> Misfit | None:
-        model, seq_len = config.model, config.train.seq_len
-        fsdp, tp, pp = sizes["fsdp"], sizes["tp"], sizes["pp"]
-        cp = config.parallel.cp or 1
-        rows = {"width": model.width, "mlp_width": model.mlp_width}
-        # (the axis to blame, the number of parts, what is split, its size)
-        splits = [
-            ("tp", tp, "model.kv_heads", model.kv_heads),
-            ("tp", tp, "train.seq_len", seq_len),
-            *(("tp", tp, f"model.{name}", size) for name, size in rows.items()),
-            *(("fsdp", fsdp * tp, f"model.{name}", size) for name, size in rows.items()),
-            ("pp", pp, "model.layers", model.layers),
-            ("pp", pp * tp, "train.seq_len", seq_len),
-            ("cp", cp * tp, "model.heads", model.heads),
-            ("cp", cp * tp * pp, "train.seq_len", seq_len),
-        ]
-        for axis, parts, key, size in splits:
-            if size % parts:
-                return Misfit(axis, f"{key}={size}")
-        return None
-
-    def download(self, config: Config) -> None:
-        """Only config.json, so `plan` needs no weights."""
-        if config.model.pretrained is not None:
-            with _hub_variables(config):
-                config_json.folder_of(config.model.pretrained)
-
-    def complete(self, config: Config) -> Config:
-        model = config.model
-        if model.pretrained is None:
-            if model.name == _PRETRAINED:
-                raise UsageError(
-                    "model=pretrained names no model", remedy="set model.pretrained=<id or folder>"
-                )
-            return config
-        folder = config_json.folder_of(model.pretrained)
-        read = config_json.with_keys(model, config_json.read(folder / config_json.CONFIG))
-        _check_not_overridden(model, read)
-        return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
-
-    def suited(self, config: Config, devices: int) -> Config:
-        if (
-            config.data.path is None
-            and config.checkpoint.dir is None
-            and not config.model.pretrained
-        ):
-            return config
-        from jaxrig.llama import suiting  # NumPy is slow to import
-
+    def settle(self, config: Config, devices: Devices) -> Config:
         with _hub_variables(config):
-            return suiting.suited(config, devices, _context(config.model))
+            config = _with_pretrained_sizes(config)
+            if config.data.path or config.checkpoint.dir or config.model.pretrained:
+                from jaxrig.llama import suiting  # NumPy is slow to import
 
-    def with_cp(
-        self, config: Config, devices: int, device: Memory, lay_out: Callable[[Config], Config]
-    ) -> Config:
-        return choices.with_cp(config, devices, device, lay_out)
+                config = suiting.suited(config, devices.count, _context(config.model))
+        return choices.choose(config, devices)
 
-    def choose(self, config: Config, device: Memory) -> Config:
-        return choices.choose(config, device)
-
-    def choices(self, config: Config) -> dict[str, Any]:
-        model = config.model
-        key, _, kept = choices.keep_override(model).partition("=")
-        made = {"model.attention": model.attention, key: kept, "model.unroll": model.unroll}
-        if model.loss_chunks:
-            made["model.loss_chunks"] = model.loss_chunks
+    def describe(self, config: Config, memory_bytes: int | None = None) -> Description:
+        size = f"({config.model.parameters:,} parameters)"
         if config.lora.rank:
-            made["lora.base"] = config.lora.stored_as(config.precision.matmuls)
-        if config.train.accumulate > 1:
-            made["train.accumulate"] = config.train.accumulate
-        if model.gather_once is not None:
-            made["model.gather_once"] = str(model.gather_once).lower()
-        if model.gather_once and not model.reduces_once:
-            made["model.reduce_once"] = "false"
-        return made
+            size += f" with LoRA of rank {config.lora.rank} ({_trained(config):,} trained)"
+        return Description(
+            name=config.model.name,
+            size=size,
+            layer_parameters=config.model.layer_parameters,
+            identity=_identity(config),
+            choices=_choices(config),
+            facts=choices.facts(config, memory_bytes),
+            notes=tuple(_notes(config, memory_bytes)),
+            ways_to_fit=partial(choices.ways_to_fit, config),
+        )
 
-    def facts(self, config: Config, memory_bytes: int | None) -> dict[str, bool]:
-        return {
-            "unrolled": memory.is_unrolled(config),
-            **choices.memory_facts(config, memory_bytes),
-        }
-
-    def notes(self, config: Config) -> list[str]:
-        model, train, notes = config.model, config.train, []
-        if context := _context(model):
-            if train.seq_len > context:
-                notes.append(
-                    f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
-                    f"{context} tokens: it has never seen such positions, and must learn them"
-                )
-        elif config.lora.rank and config.checkpoint.dir:
-            notes.append("LoRA freezes random weights here: to fine-tune, set model.pretrained")
-        if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:
-            notes.append(
-                f"train.decay_steps={train.decay_steps} ends within the warm-up of "
-                f"{train.warmup_steps} steps, so the rate falls to a tenth right after it"
-            )
-        return notes
-
-    def memory_notes(self, config: Config, memory_bytes: int | None) -> list[str]:
-        needed = memory.peak_bytes(config)
-        if memory_bytes is None or needed <= memory_bytes:
-            return []
-        ways = choices.ways_to_fit(config, needed, choices.ROOMY_FRACTION * memory_bytes)
-        return [
-            f"{config.model.name} needs an estimated {units.size(needed)} on each GPU, which has "
-            f"{units.size(memory_bytes)}; try {'; or '.join(ways)}"
-        ]
-
-    def ways_to_fit(self, config: Config, peak_bytes: int, limit_bytes: float) -> list[str]:
-        return choices.ways_to_fit(config, peak_bytes, limit_bytes)
-
-    def identity(self, config: Config) -> dict[str, Any]:
-        model = asdict(config.model)
-        identity = {f"model.{key}": model[key] for key in model if key not in NOT_ARCHITECTURE}
-        lora = config.lora
-        identity["lora.rank"] = lora.rank
-        if lora.rank:
-            identity |= {"lora.alpha": lora.scale * lora.rank, "lora.targets": list(lora.adapted)}
-            identity["the seed of its base"] = (
-                None if config.model.pretrained else config.train.seed
-            )
-        return identity
-
-    def prepare(self, config: Config) -> dict[str, Any] | None:
-        from jaxrig.data import corpus  # NumPy is slow to import, and a script needs none
-        from jaxrig.llama import inputs
+    def prepare(self, config: Config) -> tuple[Config, dict[str, Any] | None]:
+        from jaxrig.data import corpus
+        from jaxrig.llama import inputs, suiting
 
         _refuse_lora_of_nothing(config)
         with _hub_variables(config):
             training = corpus.prepare(config)  # a slip in data.path should not wait for a download
             inputs.refuse_wrong_data(config, training)
-            inputs.Inputs(config).check()
-        return corpus.summary(training)
-
-    def with_length(self, config: Config) -> Config:
-        from jaxrig.llama import suiting
-        from jaxrig.llama.inputs import Inputs
-
-        with _hub_variables(config):
-            return suiting.with_length(config, Inputs(config).steps())
+            opened = inputs.Inputs(config)
+            opened.check()
+        return suiting.with_length(config, opened.steps()), corpus.summary(training)

@@ -7,28 +7,24 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from jaxrig.cluster.placement import Member
 from jaxrig.config import layout, sizing
 from jaxrig.config.arms import Arm
 from jaxrig.config.compose import chosen, compose
 from jaxrig.config.overrides import value_of
-from jaxrig.config.schema import Config
-from jaxrig.config.sizing import Sizing
-from jaxrig.flags.check import Source
 from jaxrig.flags.environment import MEMORY_FRACTION, Environment
 from jaxrig.flags.parse import render
 from jaxrig.hardware import catalog, inventory, nvml
 from jaxrig.hardware.catalog import GpuModel
-from jaxrig.hardware.inventory import Shape, usable
-from jaxrig.job import mode, ranks, rewrites
-from jaxrig.job.describe import describe
-from jaxrig.job.resolve import settle
+from jaxrig.hardware.inventory import Gpu, usable
+from jaxrig.job import ranks, rewrites
+from jaxrig.job.resolve import Hardware, Job, resolve
 from jaxrig.plan import checks, compiler, rates
 from jaxrig.plan.result import Plan
-from jaxrig.rank.spec import RankSpec
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say
 from jaxrig.util.versions import jaxlib_version
@@ -53,22 +49,6 @@ _DEVICELESS_CUDNN = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """An arm, resolved for the hardware that it is planned for."""
-
-    name: str
-    config: Config
-    shape: Shape
-    gpu: GpuModel | None  # None: the CPU
-    environment: Environment
-    environ: Mapping[str, str]
-    sizing: Sizing = field(default_factory=Sizing)
-    script: tuple[str, ...] = ()  # the words after --, in place of a workload
-    ceilings: rates.Ceilings | None = None
-    choice: mode.Choice = field(default_factory=mode.Choice)
-
-
 def _this_host(environ: Mapping[str, str]) -> tuple[str, int]:
     gpus = usable(nvml.detect(), environ).gpus
     if not gpus:
@@ -82,7 +62,27 @@ def _this_host(environ: Mapping[str, str]) -> tuple[str, int]:
     return key, len(gpus)
 
 
-def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) -> Target:
+def _absent(gpu: GpuModel, hosts: int, per_host: int, environ: Mapping[str, str]) -> Hardware:
+    """The GPUs as NVML would show them, with one launcher on each host."""
+    peers = frozenset(range(per_host) if gpu.nvlinks else ())
+    gpus = tuple(
+        Gpu(
+            index=index,
+            name=gpu.name,
+            uuid=str(index),
+            capability=gpu.capability,
+            memory_bytes=gpu.memory_bytes,
+            nvlink_peers=peers,
+        )
+        for index in range(per_host)
+    )
+    uuids = tuple(each.uuid for each in gpus)
+    members = tuple(Member(str(host), uuids) for host in range(hosts))
+    return Hardware(members=members, gpus=gpus, environ=environ)
+
+
+def job_of(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) -> Job:
+    """The arm, on the hardware that it is planned for."""
     key, count = value_of(arm.overrides, "target.gpu"), 8
     if key is None:
         key, count = _this_host(environ)
@@ -107,31 +107,11 @@ def resolve(arm: Arm, environ: Mapping[str, str], script: Sequence[str] = ()) ->
             f"target.count={count} is not a whole number of hosts with {per_host} GPUs",
             remedy="change target.count or target.per_host",
         )
-    shape = Shape(
-        hosts=count // per_host,
-        per_host=per_host,
-        nvlink=gpu.nvlinks > 0 and per_host > 1,
-        gpu_name=gpu.name,
-        memory_bytes=gpu.memory_bytes,
-    )
-    environ = arm.environ(environ)
-    choice = mode.choose(config, arm.overrides, tuple(script), shape.hosts, environ)
-    config = choice.applied_to(config)
-    workload = describe(config, arm.overrides, script=bool(script))
-    workload.download(config)
-    config, environment = settle(config, shape, workload, environ)
-    return Target(
-        name=arm.name,
-        config=config,
-        shape=shape,
-        gpu=gpu,
-        environment=environment,
-        environ=environ,
-        sizing=workload,
-        script=tuple(script),
-        choice=choice,
-        ceilings=rates.load(config.target.ceilings, gpu) if config.target.ceilings else None,
-    )
+    if config.target.ceilings:  # a bad file is refused before any compile
+        rates.load(config.target.ceilings, gpu)
+    config = replace(config, launch=replace(config.launch, processes=None))  # target.count rules
+    hardware = _absent(gpu, count // per_host, per_host, arm.environ(environ))
+    return resolve(config, hardware, tuple(script))
 
 
 def _has_libcuda() -> bool:
@@ -142,54 +122,24 @@ def _has_libcuda() -> bool:
     return True
 
 
-def _rank(target: Target) -> RankSpec:
-    """A script's own settings join the arm's as they would in a run's only rank."""
-    flags = target.environment.flags
-    settings = flags | target.environment.variables
-    return RankSpec(
-        rank=0,
-        processes=1,
-        platform="cpu",
-        local_devices=tuple(range(target.shape.devices)),
-        devices=target.shape.devices,
-        coordinator=("", 0),
-        bind="",
-        own_address="",
-        cpus=(),
-        join_seconds=0,
-        run_dir="",
-        task="",
-        script=target.script,
-        config=None,
-        origins={name: setting.origin for name, setting in flags.items()},
-        pinned={
-            name: setting.value or ""
-            for name, setting in settings.items()
-            if setting.source == Source.COMMAND_LINE
-        },
-        users_own=tuple(name for name in settings if settings[name].source == Source.ENVIRONMENT),
-        automatic=target.choice.automatic,
-    )
-
-
-def _compile(target: Target, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
+def _compile(job: Job, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
     """The worker's answer, and a note if it is not for the program that would run."""
-    config, capability = target.config, target.gpu.capability if target.gpu else None
+    config, gpu, measured = job.config, job.gpu, job.config.target.ceilings
     request = compiler.Request(
         config=config,
-        shape=target.shape,
-        gpu=target.gpu,
+        shape=job.shape,
+        gpu=gpu,
         dump=dump,
-        ceilings=target.ceilings,
-        rank=_rank(target) if target.script else None,
-        rewrite=rewrites.settings(config, target.sizing, capability),
-        built_in=target.sizing.kind == "builtin",
+        ceilings=rates.load(measured, gpu) if measured and gpu else None,
+        rank=ranks.as_only_rank(job) if job.script else None,
+        rewrite=rewrites.settings(config, job.sizing, job.capability),
+        built_in=job.builtin,
     )
-    environ = target.environment.applied_to(target.environ)
+    environ = job.environment.applied_to(job.environ)
     if request.rank:
         environ |= ranks.identity(request.rank, environ)
     version = jaxlib_version()
-    flash = target.sizing.choices(config).get("model.attention") == "cudnn"
+    flash = job.description.choices.get("model.attention") == "cudnn"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _CUDNN_NEEDS_DRIVER:
         return compiler.ask(request, environ), []
     if not flash:  # or not known to be: a script's own attention shows only in its failure
@@ -230,12 +180,12 @@ def run_time_settings(environment: Environment) -> dict[str, str]:
     return flags | variables
 
 
-def _settings(target: Target) -> Plan:
+def _settings(name: str, job: Job) -> Plan:
     """What is known before the compile, and None for what only a compile can tell."""
-    config, shape = target.config, target.shape
-    choices = target.sizing.choices(config)
+    config, shape = job.config, job.shape
+    choices = job.description.choices
     plan: Plan = {
-        "name": target.name,
+        "name": name,
         "error": None,
         "remedy": None,
         "function": None,
@@ -243,16 +193,16 @@ def _settings(target: Target) -> Plan:
         "devices": shape.devices,
         "hosts": shape.hosts,
         "launch_mode": config.launch.mode,
-        "workload": target.sizing.name(config),
+        "workload": job.description.name,
         "precision": config.precision.name,
         "layout": layout.describe(config.parallel),
         "remat": choices.get("model.remat"),
         "unroll": choices.get("model.unroll"),
         "choices": choices,
-        "ceilings": config.target.ceilings if target.ceilings else None,
-        "env": target.environment.values(),
-        "flags": target.environment.flag_values,
-        "run_time_only": run_time_settings(target.environment),
+        "ceilings": config.target.ceilings,
+        "env": job.environment.values(),
+        "flags": job.environment.flag_values,
+        "run_time_only": run_time_settings(job.environment),
         "parameters": None,
         "layer_parameters": None,
         "flops_per_step": None,
@@ -270,20 +220,20 @@ def _settings(target: Target) -> Plan:
         "rewrites": None,
         "advice": [],
     }
-    if target.script:  # it has a model and a layout of its own
-        name = target.script[1] if target.script[0] == "-m" else target.script[0]
-        plan.update({"workload": name, "precision": None, "layout": None})
+    if job.script:  # it has a model and a layout of its own
+        script = job.script[1] if job.script[0] == "-m" else job.script[0]
+        plan.update({"workload": script, "precision": None, "layout": None})
     return plan
 
 
-def _ways_to_fit(plan: Plan, target: Target, gpu: GpuModel, share: float) -> list[str]:
+def _ways_to_fit(plan: Plan, job: Job, gpu: GpuModel, share: float) -> list[str]:
     """What should bring the step within `share` of its limit. These are estimates."""
     needed, limit = _needed_bytes(plan), share * plan["limit_bytes"]
     ways = []
     if (fraction := needed / share / gpu.memory_bytes) <= _MOST_FRACTION:
         ways.append(f"++env.{MEMORY_FRACTION}={min(fraction + 0.02, _MOST_FRACTION):.2f}")
-    if own := target.sizing.ways_to_fit(target.config, needed, limit):
-        return ways + own
+    if job.description.ways_to_fit:
+        return ways + job.description.ways_to_fit(needed, limit)
     if plan["state_bytes"] > needed / 2:
         ways.append("sharding the state over more GPUs")
     if needed - plan["memory_bytes"]["temporaries"] < limit:
@@ -295,13 +245,13 @@ def _needed_bytes(plan: Plan) -> int:
     return (plan["peak_bytes"] or 0) + plan["held_bytes"]
 
 
-def _add_fit(plan: Plan, target: Target, gpu: GpuModel, fraction: float) -> None:
+def _add_fit(plan: Plan, job: Job, gpu: GpuModel, fraction: float) -> None:
     plan["limit_bytes"] = limit = int(fraction * gpu.memory_bytes)
     needed = _needed_bytes(plan)
     plan["fits"] = needed <= limit
-    plan["to_fit"] = [] if plan["fits"] else _ways_to_fit(plan, target, gpu, 1.0)
+    plan["to_fit"] = [] if plan["fits"] else _ways_to_fit(plan, job, gpu, 1.0)
     if needed > checks.NEAR_LIMIT * limit:
-        ways = plan["to_fit"] or _ways_to_fit(plan, target, gpu, checks.NEAR_LIMIT)
+        ways = plan["to_fit"] or _ways_to_fit(plan, job, gpu, checks.NEAR_LIMIT)
         plan["advice"].append(checks.of_peak(plan, needed, ways))
 
 
@@ -327,36 +277,36 @@ def _add_mfu(plan: Plan, gpu: GpuModel) -> None:
         plan["mfu"] = plan["flops_per_step"] / plan["devices"] / plan["step_seconds"] / peak
 
 
-def _plan(target: Target, stem: Path | None) -> Plan:
-    answer, notes = _compile(target, stem.with_suffix(".hlo") if stem else None)
+def _plan(name: str, job: Job, stem: Path | None) -> Plan:
+    answer, notes = _compile(job, stem.with_suffix(".hlo") if stem else None)
     log = answer.pop("log")
     if stem:
         paths.write_text(stem.with_suffix(".log"), log)
-    fraction = answer.pop("memory_fraction", None) or target.environment.variable_values.get(
+    fraction = answer.pop("memory_fraction", None) or job.environment.variable_values.get(
         MEMORY_FRACTION, sizing.MEMORY_FRACTION
     )
     script_flags = answer.pop("script_flags", {})
-    plan = cast(Plan, {**_settings(target), **answer})
+    plan = cast(Plan, {**_settings(name, job), **answer})
     plan["degraded"], plan["caveats"] = bool(notes), notes + plan.get("caveats", [])
     if plan["error"]:
-        say(f"{target.name}: {plan['error']}")
+        say(f"{name}: {plan['error']}")
         return plan
-    say(f"{target.name}: compiled in {plan['compile_seconds']:.0f} s")
+    say(f"{name}: compiled in {plan['compile_seconds']:.0f} s")
     _add_script_flags(plan, script_flags)
     if plan["degraded"]:  # it would be advice on a program that will not run
         plan["advice"] = []
-    if target.gpu:
+    if job.gpu:
         if not plan["attention"] and "model.attention" in plan["choices"]:
             plan["attention"] = "unfused"
-        _add_fit(plan, target, target.gpu, float(fraction))
-        _add_mfu(plan, target.gpu)
+        _add_fit(plan, job, job.gpu, float(fraction))
+        _add_mfu(plan, job.gpu)
     return plan
 
 
 def plan_all(
-    targets: Sequence[Target], run_dir: Path | None, deadline: float = math.inf
+    jobs: Sequence[tuple[str, Job]], run_dir: Path | None, deadline: float = math.inf
 ) -> list[Plan]:
-    """In the order given. An arm whose compile fails has an `error`, and the others go on.
+    """Of jobs by their names, in order. An arm whose compile fails has an `error`, and the others go on.
 
     After `deadline` (of time.monotonic) no further compile starts, and the list is shorter.
     """
@@ -364,15 +314,15 @@ def plan_all(
     def in_time(index: int) -> Plan | None:
         if index and time.monotonic() > deadline:
             return None
-        return _plan(targets[index], run_dir / f"arm-{index}" if run_dir else None)
+        return _plan(*jobs[index], run_dir / f"arm-{index}" if run_dir else None)
 
-    for why in dict.fromkeys(target.choice.why for target in targets if target.script):
+    for why in dict.fromkeys(job.choice.why for _, job in jobs if job.script):
         say(f"a run of the script: {why}")
     # Two copies of a script might write the same files, or open the same port.
-    most = 1 if any(target.script for target in targets) else _MOST_COMPILERS
+    most = 1 if any(job.script for _, job in jobs) else _MOST_COMPILERS
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most))
     try:
-        plans = [plan for plan in pool.map(in_time, range(len(targets))) if plan]
+        plans = [plan for plan in pool.map(in_time, range(len(jobs))) if plan]
     except KeyboardInterrupt:
         compiler.stopping.set()
         raise

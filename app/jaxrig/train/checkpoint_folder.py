@@ -197,7 +197,7 @@ def check_unlocked(folder: Path) -> None:
 
 def identity(config: Config, sizing: Sizing) -> dict[str, Any]:
     """What a checkpoint belongs to."""
-    return {"workload._target_": config.workload["_target_"]} | sizing.identity(config)
+    return {"workload._target_": config.workload["_target_"]} | sizing.describe(config).identity
 
 
 def read_identity(folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from jaxrig.config.overrides import parse
 from jaxrig.plan import planner
 from jaxrig.train import protocol
 
-config = planner.resolve(Arm("", parse(sys.argv[1:])), {}).config
+config = planner.job_of(Arm("", parse(sys.argv[1:])), {}).config
 mesh = protocol.make_mesh(config, jax.devices())
 workload = protocol.build(config, mesh)
 state = protocol.initial_state(workload, seed=0)
