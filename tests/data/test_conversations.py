@@ -15,7 +15,7 @@ from jaxrig.data import chats as forms
 from jaxrig.data import corpus
 from jaxrig.data.batch import pack
 from jaxrig.data.conversations import Chats
-from jaxrig.llama.sizing import LlamaSizing
+from jaxrig.llama.suiting import suited
 from jaxrig.util.errors import UsageError
 from support import chats
 from support.tokenizer import write_tokenizer
@@ -36,7 +36,7 @@ def setup(tmp_path, configure):
             chats.write_model(folder, family)
         train = {"seq_len": seq_len, **data.pop("train", {})}
         config = replace(configure(path, train, tokenizer=folder, **data), given=("train.seq_len",))
-        return LlamaSizing().suited(config, devices=1)
+        return suited(config, devices=1, context=None)
 
     return setup
 

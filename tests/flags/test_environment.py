@@ -11,10 +11,8 @@ from jaxrig.config import groups
 from jaxrig.config.compose import compose
 from jaxrig.config.overrides import parse
 from jaxrig.flags import check, installed
-from jaxrig.hardware.inventory import Shape
-from jaxrig.job.resolve import settle
-from jaxrig.llama.sizing import LlamaSizing
 from jaxrig.util.errors import UsageError
+from support import job_on
 
 SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
 GATHER = "xla_gpu_all_gather_combine_threshold_bytes"
@@ -31,7 +29,7 @@ def composed(words, generation):
 
 
 def settled(config, hosts=1, **environ):
-    return settle(config, Shape(hosts=hosts, per_host=8, nvlink=True), LlamaSizing(), environ)[1]
+    return job_on(config, 8 * hosts, hosts, nvlink=True, **environ).environment
 
 
 def resolve(words="xla=none", generation="hopper", **environ):

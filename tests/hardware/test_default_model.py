@@ -32,11 +32,11 @@ import json, sys
 from jaxrig.config import arms, sizing
 from jaxrig.flags.environment import MEMORY_FRACTION
 from jaxrig.llama.memory import peak_bytes
-from jaxrig.plan.planner import resolve
+from jaxrig.plan.planner import job_of
 
 found = []
 for index in range(int(sys.argv[1])):
-    target = resolve(arms.Arm("default", ()), {"CUDA_VISIBLE_DEVICES": str(index)})
+    target = job_of(arms.Arm("default", ()), {"CUDA_VISIBLE_DEVICES": str(index)})
     fraction = target.environment.variable_values.get(MEMORY_FRACTION, sizing.MEMORY_FRACTION)
     limit = float(fraction) * target.gpu.memory_bytes
     found.append([target.gpu.name, target.shape.devices, peak_bytes(target.config) / limit])

@@ -27,8 +27,8 @@ def write_data(folder, count=40, longer=(), context=4096):
 
 
 def settled(*words, **hardware):
-    config = config_of(*words, **hardware)
-    return LlamaSizing().prepare(config), LlamaSizing().with_length(config).train
+    config, data = LlamaSizing().prepare(config_of(*words, **hardware))
+    return data, config.train
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def test_training_goes_on_to_the_same_losses_and_then_knows_its_data(cli):
 
 
 def test_a_resume_keeps_the_length_the_row_and_the_warm_up_that_were_the_defaults(here):
-    train = LlamaSizing().with_length(config_of(*JOB)).train
+    train = LlamaSizing().prepare(config_of(*JOB))[0].train
     assert (train.steps, train.seq_len, train.warmup_steps) == (200, 64, 10)
 
 

@@ -17,6 +17,7 @@ from jaxrig.config.compose import compose
 from jaxrig.config.layout import Devices
 from jaxrig.config.overrides import parse
 from jaxrig.hardware.catalog import CATALOG
+from jaxrig.hardware.cudnn import assumed_capability
 from jaxrig.hardware.inventory import Gpu
 from jaxrig.job.resolve import Hardware, resolve
 from jaxrig.llama import memory
@@ -47,8 +48,8 @@ def config_of(*words, generation="cpu", devices=1, hosts=1, memory_bytes=None):
 
 def job_on(config, devices=1, hosts=1, gib=None, nvlink=False, script=False, **environ):
     """A composed config, resolved for that many devices of its generation."""
-    own = range(devices // hosts)
-    facts = {"name": "a GPU", "capability": (9, 0), "memory_bytes": gib and gib * 2**30}
+    own, capability = range(devices // hosts), assumed_capability(config.gpu.name)
+    facts = {"name": "a GPU", "capability": capability, "memory_bytes": gib and gib * 2**30}
     peers = frozenset(own if nvlink else ())
     gpus = tuple(Gpu(index=n, uuid=str(n), nvlink_peers=peers, **facts) for n in own)
     if config.gpu.name == "cpu":

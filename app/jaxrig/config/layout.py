@@ -30,6 +30,7 @@ class Devices:
     bytes: int | None = None  # of each; None on the CPU, and where NVML does not tell
     fraction: float | None = None  # the share of that which the user gives JAX, if they set one
     nvlink: bool = False  # whether NVLink joins all of them
+    capability: tuple[int, int] | None = None  # None on the CPU, and for a generation by name
 
 
 class Misfit(NamedTuple):

@@ -87,7 +87,9 @@ def _shape(placement: Placement, gpus: tuple[Gpu, ...]) -> Shape:
     return replace(shape, nvlink=nvlink, gpu_name=gpus[0].name, memory_bytes=gpus[0].memory_bytes)
 
 
-def _devices(config: Config, shape: Shape, environ: Mapping[str, str]) -> Devices:
+def _devices(
+    config: Config, shape: Shape, gpus: tuple[Gpu, ...], environ: Mapping[str, str]
+) -> Devices:
     given = {name: str(value) for name, value in config.env.items()}
     return Devices(
         count=shape.devices,
@@ -95,6 +97,7 @@ def _devices(config: Config, shape: Shape, environ: Mapping[str, str]) -> Device
         bytes=shape.memory_bytes,
         fraction=own_memory_fraction(given, environ),
         nvlink=shape.nvlink and shape.hosts == 1,
+        capability=gpus[0].capability if gpus else None,
     )
 
 
@@ -202,7 +205,7 @@ def resolve(config: Config, hardware: Hardware, script: tuple[str, ...] = ()) ->
     if not script:  # precision= never changes a script
         _check_precision(config)
     sizing = describe.sizing_of(config, bool(script))
-    config = sizing.settle(config, _devices(config, shape, environ))
+    config = sizing.settle(config, _devices(config, shape, gpus, environ))
     description = sizing.describe(config, shape.memory_bytes)
 
     @cache  # and asked only by a preset that needs it: a user's workload is slow to answer

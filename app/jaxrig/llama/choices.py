@@ -10,7 +10,7 @@ from jaxrig.config import layout
 from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import MEMORY_FRACTION
-from jaxrig.hardware.inventory import abilities
+from jaxrig.hardware import cudnn
 from jaxrig.llama import memory
 from jaxrig.llama.config import KEEPABLE, REMAT_SETS, ModelConfig
 from jaxrig.util.errors import UsageError
@@ -21,7 +21,6 @@ _ROUGHNESS = 0.1  # left for what the arithmetic misses
 _MOST_FRACTION = 0.9  # what conf/xla/unrolled.yaml lets JAX take
 _TIGHT_FRACTION = 0.68  # XLA's scheduler aims to stay under about 0.76
 
-_CUDNN_MAX_HEAD_WIDTH = 128
 _ATTENTION_SLOWNESS = 1.3  # a FLOP of attention takes about this many times a matmul's
 _USUAL_RANK = 16
 _CHUNK_TOKENS = 4096  # enough for the head's matmuls to run at their full rate
@@ -36,33 +35,31 @@ def _with_model(config: Config, **choice: Any) -> Config:
     return replace(config, model=replace(config.model, **choice))
 
 
-def suits_cudnn(head_width: int) -> bool:
-    return head_width % 8 == 0 and head_width <= _CUDNN_MAX_HEAD_WIDTH
-
-
-def _cudnn_obstacle(config: Config) -> str | None:
-    head_width = config.model.head_width
-    if not abilities(config.gpu.name).cudnn_attention:
+def _cudnn_obstacle(config: Config, capability: cudnn.Capability | None) -> str | None:
+    if config.gpu.name == "cpu":
+        return "gpu=cpu"
+    capability = capability or cudnn.assumed_capability(config.gpu.name)
+    if not cudnn.has_attention(capability):
         return f"gpu={config.gpu.name}"
     if config.precision.name != "bf16":
         return f"precision={config.precision.name}"
-    if not suits_cudnn(head_width):
-        return f"heads of width {head_width}"
-    if config.train.seq_len % 2:  # JAX refuses its backward pass
-        return f"the odd train.seq_len={config.train.seq_len}"
-    return None
+    seq_len = config.train.seq_len
+    if seq_len % cudnn.LENGTH_MULTIPLE:
+        return f"the odd train.seq_len={seq_len}"
+    return cudnn.obstacle(capability, config.model.head_width, seq_len, seq_len)
 
 
-def _attention(config: Config) -> str:
-    model, obstacle = config.model, _cudnn_obstacle(config)
-    if model.attention == "auto":
-        return "cudnn" if config.gpu.flash_attention and not obstacle else "xla"
-    if model.attention == "cudnn" and obstacle:
+def _with_attention(config: Config, device: Devices) -> Config:
+    asked, obstacle = config.model.attention, _cudnn_obstacle(config, device.capability)
+    if asked == "cudnn" and obstacle:
         raise UsageError(
             f"model.attention=cudnn does not work with {obstacle}",
             remedy="use model.attention=auto",
         )
-    return model.attention
+    if asked != "auto":
+        return config
+    fused = config.gpu.flash_attention and not obstacle
+    return _with_model(config, attention="cudnn" if fused else "xla")
 
 
 def _check_precision(config: Config) -> None:
@@ -162,11 +159,6 @@ def _misfit(config: Config, sizes: Mapping[str, int]) -> layout.Misfit | None:
     return None
 
 
-def _leanest_bytes(config: Config) -> int:
-    config = _with_model(config, attention=_attention(config))
-    return memory.peak_bytes(_chunked(keeping(config, ())))
-
-
 def _with_cp(config: Config, device: Devices) -> Config:
     """The least that makes the global batch possible, and at which one sequence fits.
 
@@ -184,11 +176,12 @@ def _with_cp(config: Config, device: Devices) -> Config:
             train=replace(train, accumulate=train.accumulate * more),
         )
         try:
-            needed = _leanest_bytes(layout.settled(candidate, device, _misfit))
+            laid_out = layout.settled(candidate, device, _misfit)
         except UsageError:
             if cp == 1 and (train.global_batch or devices) >= devices:  # no cp mends that fault
                 return config
             continue
+        needed = memory.peak_bytes(_chunked(keeping(laid_out, ())))
         if device.bytes is None or needed <= _MOST_FRACTION * device.bytes:
             return candidate
         possible.append(candidate)
@@ -290,8 +283,8 @@ def _with_lora(config: Config, fits: Callable[[Config], bool]) -> str | None:
 def choose(config: Config, device: Devices) -> Config:
     """In order of what each is worth: a later choice gets the memory that is left."""
     _check_precision(config)
+    config = _with_attention(config, device)
     config = layout.settled(_with_cp(config, device), device, _misfit)
-    config = _with_model(config, attention=_attention(config))
     config = _with_loss_chunks(config, device)
     config = _with_keep(config, device)
     config = _with_unroll(config, device)

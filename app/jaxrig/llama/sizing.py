@@ -117,6 +117,12 @@ def _notes(config: Config, memory_bytes: int | None) -> Iterator[str]:
             f"train.seq_len={train.seq_len} is beyond the context of {model.pretrained}, "
             f"{context} tokens: it has never seen such positions, and must learn them"
         )
+    could_fuse = config.gpu.flash_attention and config.precision.name == "bf16"
+    if could_fuse and model.attention == "xla" and "model.attention" not in config.given:
+        yield (
+            f"attention is not fused, and so is slower and larger: on this GPU cuDNN does not take "
+            f"heads of width {model.head_width} at train.seq_len={train.seq_len}"
+        )
     if config.lora.rank and config.checkpoint.dir and model.pretrained is None:
         yield "LoRA freezes random weights here: to fine-tune, set model.pretrained"
     if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:

@@ -306,7 +306,7 @@ def _plan(name: str, job: Job, stem: Path | None) -> Plan:
 def plan_all(
     jobs: Sequence[tuple[str, Job]], run_dir: Path | None, deadline: float = math.inf
 ) -> list[Plan]:
-    """Of jobs by their names, in order. An arm whose compile fails has an `error`, and the others go on.
+    """Of jobs by their names, in order. A compile that fails gives an `error`; the others go on.
 
     After `deadline` (of time.monotonic) no further compile starts, and the list is shorter.
     """
