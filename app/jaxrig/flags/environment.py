@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxrig.config import secrets
 from jaxrig.config.arms import holds
-from jaxrig.config.baked import without_baked
 from jaxrig.config.overrides import without_baked
 from jaxrig.config.schema import Config, Option
 from jaxrig.flags import installed, variables

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.config import layout, secrets
-from jaxrig.config.baked import without_baked
 from jaxrig.config.layout import Devices
 from jaxrig.config.overrides import without_baked
 from jaxrig.config.schema import Config
