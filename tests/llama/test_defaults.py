@@ -119,12 +119,12 @@ def test_a_resume_takes_its_data_and_schedule_from_the_checkpoint_in_any_folder(
     words = (f"model.pretrained={cli.folder / 'base'}", "lora.rank=2", f"checkpoint.dir={folder}")
     config = config_of(*words, **H100S)
     assert config.data.path == str(cli.folder / "chats.jsonl")
-    record = checkpoint_folder.newest_record(config)
-    assert config.data.date == record["inputs"]["settings"]["data.date"] is not None
+    step = checkpoint_folder.newest(config)
+    assert config.data.date == step.settings["data.date"] is not None
     _, train = settled(*words, **H100S)
-    assert (train.steps, train.seq_len, train.warmup_steps) == (record["step"], 128, 1)
+    assert (train.steps, train.seq_len, train.warmup_steps) == (step.number, 128, 1)
     _, train = settled(*words, "train.epochs=100")
-    assert (train.steps, train.warmup_steps) == (100 * record["step"], 1)
+    assert (train.steps, train.warmup_steps) == (100 * step.number, 1)
 
 
 @pytest.mark.ranks

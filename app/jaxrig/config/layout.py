@@ -157,6 +157,11 @@ def microbatch_rows(config: Config) -> int:
     return config.train.batch_per_device * devices // (config.parallel.cp or 1)
 
 
+def global_rows(config: Config) -> int:
+    """Of one step."""
+    return microbatch_rows(config) * config.train.accumulate
+
+
 def _with_accumulation(config: Config) -> Config:
     """`train.global_batch` as a number of microbatches."""
     train = config.train

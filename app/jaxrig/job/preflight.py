@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from jaxrig.cluster.peers import agree
+from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.train import checkpoint_folder
 from jaxrig.util import paths
-from jaxrig.util.errors import UsageError
+from jaxrig.util.errors import UsageError, say
 
+_MANY_PASSES = 4.5
 _DEFAULT_FOLDER = "checkpoints"
 _SHARING_SECONDS = 10  # until a network file system shows another host's new file
 _POLL_SECONDS = 0.2
@@ -28,6 +30,15 @@ def checked(job: Job) -> tuple[Job, dict[str, Any] | None]:
         checkpoint_folder.check_unlocked(folder)
         checkpoint_folder.check_manifest(folder, checkpoint_folder.identity(config, job.sizing))
     config, data = job.sizing.prepare(config)
+    train, passes = config.train, (data or {}).get("passes")
+    if passes and train.epochs:
+        rows = layout.global_rows(config)
+        say(f"train.epochs={train.epochs:g}: {train.steps:,} steps of {rows:,} rows")
+    elif passes and passes > _MANY_PASSES and config.data.path is not None:
+        say(
+            f"note: {train.steps:,} steps pass over the data {passes:,.0f} times, so the model "
+            "may learn it by heart; train.epochs sets the length by the data"
+        )
     return replace(job, config=config), data
 
 

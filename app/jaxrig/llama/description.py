@@ -47,8 +47,8 @@ def write(
     for name, path in source.items():
         shutil.copyfile(path, out / name)
     came_with = _read(out / config_json.CONFIG) or None
-    config = config_json.described(model, dtype, came_with, inputs.get("context"))
-    ends = inputs.get("end_tokens", [])
+    config = config_json.described(model, dtype, came_with, inputs["context"])
+    ends = inputs["end_tokens"]
     if tokenizer.MAIN in source:
         with contextlib.suppress(UsageError):  # a run on token files never had to load it
             words = tokenizer.Subwords(source)

@@ -8,7 +8,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import MISSING, fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ import numpy as np
 import safetensors.numpy
 import tensorstore
 
+from jaxrig import migrations
 from jaxrig.config.schema import PRECISIONS, Config
-from jaxrig.llama import config_json, description, export_folder, export_tokenizer, inputs, peft
+from jaxrig.llama import config_json, description, export_folder, export_tokenizer, peft
 from jaxrig.llama.config import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
@@ -44,11 +45,10 @@ def _model(folder: Path, config: Config) -> ModelConfig:
             remedy="export it with code of your own; if it is a subclass of Transformer, resume "
             "it once with this jaxrig, which records its sizes",
         )
-    defaults = {f.name: f.default for f in fields(ModelConfig) if f.default is not MISSING}
     stored = {
         key.removeprefix("model."): identity[key] for key in identity if key.startswith("model.")
     }
-    return config_json.with_keys(config.model, defaults | stored)
+    return config_json.with_keys(config.model, migrations.architecture(stored))
 
 
 def _with_its_lora(folder: Path, config: Config) -> Config:
@@ -143,7 +143,7 @@ def _refuse_the_base(out: Path, record: dict[str, Any], source: dict[str, Path])
     theirs, weights = out / config_json.CONFIG, sorted(out.glob("model*.safetensors"))
     if not weights or config_json.CONFIG not in source:
         return
-    if "base" not in record:
+    if record["base"] == migrations.UNKNOWN:
         same = theirs.exists() and theirs.read_bytes() == source[config_json.CONFIG].read_bytes()
     elif os.path.isdir(record["base_folder"] or ""):
         same = out.samefile(record["base_folder"])
@@ -177,7 +177,8 @@ def _inputs_of(step: Path) -> tuple[dict[str, Any], dict[str, Path]]:
     saved = checkpoint_folder.record_of(step)
     if not saved:
         raise _Damaged("its record does not load")
-    return inputs.recorded(saved), checkpoint_folder.source_of(step.parent, saved)
+    record = migrations.step(0, saved)
+    return migrations.lineage(record), checkpoint_folder.source_of(step.parent, record)
 
 
 def _describe(config: Config, model: ModelConfig, step: Path, out: Path) -> None:

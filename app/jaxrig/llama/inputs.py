@@ -3,7 +3,7 @@
 A record tells of the whole life of its weights, so a resumed run's builds on the one before:
 
     format        2
-    base          the digest of the pretrained weights that the first run began with, or null
+    base          the digest of the pretrained weights that the first run began with; null, or UNKNOWN
     base_name     model.pretrained, as it was given
     base_folder   where that was
     data          what gives a position in the data its meaning, the tokenizer included
@@ -11,77 +11,55 @@ A record tells of the whole life of its weights, so a resumed run's builds on th
     trained       by the digest of each data.path so far, how far it was in use (`in_use`)
     end_tokens    the ids that were put at the ends of texts
     context       the longest train.seq_len
-    settings      the data and the schedule, for a resume (llama/resume.py)
-    working_folder  where the paths among those start
 """
 
 import math
-import os
-import re
 from pathlib import Path
 from typing import Any
 
+from jaxrig import migrations
 from jaxrig.config import layout
 from jaxrig.config.schema import Config
 from jaxrig.data import corpus
 from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
 from jaxrig.llama import config_json, pretrained, resume
+from jaxrig.migrations import INPUTS_FORMAT, UNKNOWN
 from jaxrig.train import checkpoint_folder
 from jaxrig.util.errors import UsageError, say, warn
 
-INPUTS_FORMAT = 2
-_MANY_PASSES = 4.5
 _BASE_KEYS = ("base", "base_name", "base_folder")
-
-
-def recorded(step: dict[str, Any]) -> dict[str, Any]:
-    """Of a step's record. One from before format 1 gives what it can, and has no `base`."""
-    if inputs := step.get("inputs"):
-        if inputs.get("format", INPUTS_FORMAT) > INPUTS_FORMAT:
-            raise UsageError(
-                f"the checkpoint records its inputs in format {inputs['format']}, and this jaxrig "
-                f"reads {INPUTS_FORMAT}",
-                remedy="upgrade jaxrig",
-            )
-        return inputs
-    data, trained = step.get("data_identity", {}), {}
-    if counted := re.match(r"(\d+) tokens", str(data.get("data.path"))):
-        seq_len, share = data["train.seq_len"], data["data.held_out"]
-        windows = (int(counted[1]) - 1) // seq_len
-        held_out = max(1, int(share * windows)) if share else 0
-        trained[data["data.path"]] = (windows - held_out) * seq_len
-    return {"data": data, "trained": trained, "context": data.get("train.seq_len")}
+_NEW_RUN: dict[str, Any] = {
+    **dict.fromkeys((*_BASE_KEYS, "validation", "context")),
+    "data": {},
+    "trained": {},
+    "end_tokens": [],
+}
 
 
 def refuse_wrong_data(config: Config, training: corpus.Corpus) -> None:
     """A run that has begun on these very tokens goes on, whatever it leaves out."""
-    step = checkpoint_folder.newest_record(config)
-    identity = corpus.identity(config, training)
+    step, now = checkpoint_folder.newest(config), corpus.identity(config, training)
     if step:
-        resume.refuse_other_text(config, step, identity["data.path"])
-    then = step.get("data_identity", {})
-    is_known = all(then.get(key) == identity[key] for key in ("data.path", "train.seq_len"))
-    if isinstance(training, corpus.Conversations) and not is_known:
+        resume.refuse_other_text(config, step, now["data.path"])
+        if all(step.data_identity.get(key) == now[key] for key in ("data.path", "train.seq_len")):
+            return
+    if isinstance(training, corpus.Conversations):
         training.stream.refuse_if_many_are_left_out()
 
 
 class Inputs:
     def __init__(self, config: Config) -> None:
-        self.config = config = checkpoint_folder.with_its_order(config)
-        self._step = checkpoint_folder.newest_record(config)
-        self._earlier = recorded(self._step)
+        self.config, self._step = config, checkpoint_folder.newest(config)
+        self._earlier = _NEW_RUN
         self._earlier_files: dict[str, Path] = {}
         if self._step:
             folder = Path(str(config.checkpoint.dir)).expanduser()
+            self._earlier = migrations.lineage(self._step)
             self._earlier_files = checkpoint_folder.source_of(folder, self._step)
         self.training = corpus.open_corpus(config)
-        self.validation = corpus.validation_of(config, self.training, self._trained_before)
+        self.validation = corpus.validation_of(config, self.training, self._earlier["trained"])
         self.identity = corpus.identity(config, self.training)
         self.weights = pretrained.Weights(config.model) if config.model.pretrained else None
-
-    @property
-    def _trained_before(self) -> dict[str, int]:
-        return self._earlier.get("trained", {})
 
     def _refuse_base(self, began_with: str) -> UsageError:
         return UsageError(
@@ -91,33 +69,33 @@ class Inputs:
         )
 
     def _base(self) -> dict[str, Any]:
-        if self.weights is None and self.config.lora.rank and self._earlier.get("base"):
-            raise self._refuse_base(self._earlier["base_name"])
+        earlier, came_with = self._earlier["base"], self._earlier_files.get(config_json.CONFIG)
+        if earlier == UNKNOWN and came_with is None:
+            earlier = None
         if self.weights is None:
-            known = "base" in self._earlier or config_json.CONFIG not in self._earlier_files
-            return {key: self._earlier.get(key) for key in _BASE_KEYS} if known else {}
-        name, digest = self.config.model.pretrained, self.weights.digest()
-        if self._earlier.get("base", digest) is None:
+            if self.config.lora.rank and earlier:
+                raise self._refuse_base(self._earlier["base_name"])
+            return {key: self._earlier[key] for key in _BASE_KEYS} | {"base": earlier}
+        digest = self.weights.digest()
+        if self._step and earlier is None:
             raise self._refuse_base("random weights")
-        if self._earlier.get("base", digest) != digest:
+        if earlier == UNKNOWN and came_with:  # its config.json is all that tells
+            if came_with.read_bytes() != (self.weights.folder / config_json.CONFIG).read_bytes():
+                raise self._refuse_base(f"the model of {came_with}")
+        elif self._step and earlier != digest:
             raise self._refuse_base(f"the weights that {self._earlier['base_name']} had then")
-        if self._step and "base" not in self._earlier:  # its config.json is all that tells
-            then = self._earlier_files.get(config_json.CONFIG)
-            if then is None:
-                raise self._refuse_base("random weights")
-            if then.read_bytes() != (self.weights.folder / config_json.CONFIG).read_bytes():
-                raise self._refuse_base(f"the model of {then}")
+        name = self.config.model.pretrained
         return {"base": digest, "base_name": name, "base_folder": str(self.weights.folder)}
 
     def record(self) -> dict[str, Any]:
-        trained, ends = dict(self._trained_before), []
+        trained, ends = dict(self._earlier["trained"]), []
         if isinstance(self.training, corpus.Training):
             digest, ends = self.identity["data.path"], self.training.stream.end_tokens()
             trained[digest] = max(trained.get(digest, 0), self.training.in_use)
-        then = self._earlier.get("data", {}).get("data.tokenizer")
+        then = self._earlier["data"].get("data.tokenizer")
         ids_mean_the_same = then is None or self.identity["data.tokenizer"] in (then, None)
         if ids_mean_the_same:
-            ends = sorted({*ends, *self._earlier.get("end_tokens", [])})
+            ends = sorted({*ends, *self._earlier["end_tokens"]})
         scored = self.validation.stream if self.config.data.validation and self.validation else None
         return {
             "format": INPUTS_FORMAT,
@@ -126,9 +104,7 @@ class Inputs:
             "validation": scored and scored.digest(),
             "trained": trained,
             "end_tokens": ends,
-            "context": max(self.config.train.seq_len, self._earlier.get("context") or 0),
-            "settings": resume.settings_of(self.config),
-            "working_folder": os.getcwd(),
+            "context": max(self.config.train.seq_len, self._earlier["context"] or 0),
         }
 
     def source_files(self) -> dict[str, Path]:
@@ -146,28 +122,25 @@ class Inputs:
             tokenizer[TEMPLATES[0]] = Path(config.data.chat_template).expanduser()
         return model | tokenizer
 
-    def steps(self) -> int:
-        """The run's last step. A resumed run counts its epochs from its place in this data."""
-        train = self.config.train
+    def length(self) -> tuple[int, float | None]:
+        """The run's last step, and its passes over the data by then.
+
+        A resumed run counts its epochs from its place in this data.
+        """
+        train, done, read = self.config.train, 0, 0
         if not isinstance(self.training, corpus.Training):
             if train.epochs:
                 raise UsageError("data.synthetic has no epochs", remedy="set train.steps")
-            return train.steps
-        rows, epoch = layout.microbatch_rows(self.config) * train.accumulate, self.training.windows
-        done, then = self._step.get("step", 0), self._step.get("data_identity", {})
-        same = all(then.get(key, now) == now for key, now in self.identity.items())
-        read = (self._step.get("position") or 0) if same else 0
+            return train.steps, None
+        if self._step:
+            done, then = self._step.number, self._step.data_identity
+            if all(then.get(key, now) == now for key, now in self.identity.items()):
+                read = self._step.position or 0
+        rows, epoch = layout.global_rows(self.config), self.training.windows
+        steps = train.steps
         if train.epochs:
             steps = done + max(math.ceil((train.epochs * epoch - read) / rows), 0)
-            say(f"train.epochs={train.epochs:g}: {steps:,} steps of {rows:,} rows")
-            return steps
-        passes = (read + (train.steps - done) * rows) / epoch
-        if passes > _MANY_PASSES and self.config.data.path is not None:
-            say(
-                f"note: {train.steps:,} steps pass over the data {passes:,.0f} times, so the model "
-                "may learn it by heart; train.epochs sets the length by the data"
-            )
-        return train.steps
+        return steps, (read + (steps - done) * rows) / epoch
 
     def _scores_what_it_trains_on(self, record: dict[str, Any]) -> bool:
         if record["validation"] is None or not isinstance(self.training, corpus.Training):
@@ -185,7 +158,7 @@ class Inputs:
         self.source_files()
         if self.weights is not None:
             self.weights.check_tied()
-        is_new = record["validation"] != self._earlier.get("validation")
+        is_new = record["validation"] != self._earlier["validation"]
         if is_new and self._scores_what_it_trains_on(record):
             raise UsageError(
                 f"data.validation={self.config.data.validation} is also trained on, so its loss "
@@ -194,14 +167,12 @@ class Inputs:
             )
         if not self._step:
             return
-        if self.weights is not None and "base" not in self._earlier:
+        if self.weights is not None and self._earlier["base"] == UNKNOWN:
             say(
-                f"note: step {self._step['step']} does not record its pretrained weights, and "
+                f"note: step {self._step.number} does not record its pretrained weights, and "
                 f"model.pretrained={self.config.model.pretrained} is taken to be the same"
             )
-        if self.validation is None:
-            return
-        if self._earlier.get("data", {}).get("data.path") != self.identity["data.path"]:
+        if self.validation and self._earlier["data"].get("data.path") != self.identity["data.path"]:
             warn(
                 "earlier steps had other data: if it held the validation text, val_loss is too low"
             )

@@ -17,7 +17,7 @@ _PREFIX = "base_model.model."
 
 def _base_name(record: dict[str, Any]) -> str:
     """A hub id holds anywhere. A folder needs its whole path."""
-    if not record.get("base"):
+    if not record["base_name"]:
         raise UsageError(
             "this adapter was trained beside random weights, so it fits no model",
             remedy="train with model.pretrained",

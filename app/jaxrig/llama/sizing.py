@@ -187,4 +187,6 @@ class LlamaSizing(Sizing):
             inputs.refuse_wrong_data(config, training)
             opened = inputs.Inputs(config)
             opened.check()
-        return suiting.with_length(config, opened.steps()), corpus.summary(training)
+        steps, passes = opened.length()
+        summary = corpus.summary(training)
+        return suiting.with_length(config, steps), summary and summary | {"passes": passes}

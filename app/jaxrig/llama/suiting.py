@@ -16,6 +16,7 @@ from jaxrig.data.conversations import Chats
 from jaxrig.data.stream import Stream
 from jaxrig.llama import resume
 from jaxrig.llama.resume import BATCH, LENGTH, is_given
+from jaxrig.migrations import Step
 from jaxrig.train import checkpoint_folder
 from jaxrig.util.errors import UsageError
 
@@ -59,14 +60,14 @@ def _with_enough_steps(config: Config, devices: int, shortest_row: int) -> Confi
 
 
 def _with_row_and_batch(
-    config: Config, devices: int, context: int | None, step: dict[str, Any]
+    config: Config, devices: int, context: int | None, step: Step | None
 ) -> Config:
     shortest = _ROW_UNIT
     if is_given(config, "train.seq_len"):
         shortest = config.train.seq_len
     elif config.data.conversations:
         chats = Chats(config)
-        if chats.digest() == resume.data_digest(step):
+        if step and chats.digest() == step.data_identity.get("data.path"):
             return config
         shortest = _shortest_row(chats, context or max(config.train.seq_len, _LONGEST_ROW))
         config = _with_train(config, seq_len=max(config.train.seq_len, shortest))
@@ -84,7 +85,7 @@ def _with_kind_of_data(config: Config) -> Config:
 
 def suited(config: Config, devices: int, context: int | None) -> Config:
     """`context` is the pretrained model's. A resumed run keeps what it had."""
-    step = checkpoint_folder.newest_record(config)
+    step = checkpoint_folder.newest(config)
     has_length = is_given(config, *LENGTH) or (step and resume.has_its_data(config, step))
     if step:
         config = resume.resumed(config, step)
@@ -103,7 +104,7 @@ def suited(config: Config, devices: int, context: int | None) -> Config:
 def with_length(config: Config, steps: int) -> Config:
     """A new run that takes its length from the data warms up for a small part of it."""
     warmup = config.train.warmup_steps
-    is_new = not checkpoint_folder.newest_record(config)
+    is_new = checkpoint_folder.newest(config) is None
     if is_new and config.train.epochs and not is_given(config, "train.warmup_steps"):
         warmup = min(
             warmup, math.ceil(_WARMUP_SHARE * min(steps, config.train.decay_steps or steps))

@@ -16,20 +16,20 @@ import hashlib
 import os
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock
 
+from jaxrig import migrations
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
+from jaxrig.migrations import SOURCE, Step
 from jaxrig.util import folders, paths
 from jaxrig.util.errors import UsageError
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "jaxrig.json"
-SOURCE = "jaxrig.source"
 STATE, DATA = "state", "data"  # the two items of a step
 
 _ID_BYTES = 16
@@ -64,35 +64,24 @@ def record_of(step: Path) -> dict[str, Any]:
     return folders.read_record(step / DATA / "metadata")
 
 
-def newest_record(config: Config) -> dict[str, Any]:
-    """Of the step that a run would resume from, with its number as "step"; {} for a new run."""
-    if config.checkpoint.dir is None:
-        return {}
-    folder = Path(config.checkpoint.dir).expanduser()
-    if not folder.is_dir():
-        return {}
-    for step, path in reversed(steps(folder).items()):
+def newest(config: Config) -> Step | None:
+    """The step that a run would resume from."""
+    folder = Path(config.checkpoint.dir or "").expanduser()
+    if config.checkpoint.dir is None or not folder.is_dir():
+        return None
+    for number, path in reversed(steps(folder).items()):
         if record := record_of(path):
-            return record | {"step": step}
-    return {}
-
-
-def with_its_order(config: Config) -> Config:
-    """A run keeps the order of the data that it began with. One that names none was strided."""
-    record = newest_record(config)
-    if config.data.order is not None or not record:
-        return config
-    return replace(config, data=replace(config.data, order=record.get("order", "strided")))
+            return migrations.step(number, record)
+    return None
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.glob("[!.]*")) if path.is_file()}
 
 
-def source_of(folder: Path, record: dict[str, Any]) -> dict[str, Path]:
-    """The files that the step with this record was trained with."""
-    place = record.get("source", SOURCE)
-    return {} if place is None else _files_in(folder / place)
+def source_of(folder: Path, step: Step) -> dict[str, Path]:
+    """The files that the step was trained with."""
+    return _files_in(folder / step.source) if step.source else {}
 
 
 def keep_source(folder: Path, files: dict[str, bytes]) -> str | None:
@@ -217,16 +206,10 @@ def read_identity(folder: Path) -> dict[str, Any]:
 
 
 def run_id(folder: Path) -> str:
-    """Of the run that saved the folder's steps. It stays through a resume and a move.
-
-    Earlier releases wrote none. Their run is known by its newest step, whose metadata holds the
-    nanosecond of its save, and a resume keeps that id.
-    """
-    if known := folders.read_record(folder / MANIFEST).get("run"):
-        return str(known)
-    newest = list(steps(folder).values())[-1]
-    marks = [folders.read_record(newest / "_CHECKPOINT_METADATA"), record_of(newest)]
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[: 2 * _ID_BYTES]
+    """Of the run that saved the folder's steps. It stays through a resume and a move."""
+    last = list(steps(folder).values())[-1]
+    marks = [folders.read_record(last / "_CHECKPOINT_METADATA"), record_of(last)]
+    return migrations.run_id(folders.read_record(folder / MANIFEST), marks)
 
 
 def write_identity(folder: Path, identity: dict[str, Any]) -> None:

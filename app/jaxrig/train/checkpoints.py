@@ -11,6 +11,7 @@ again when it reports to an event loop that has gone: dozens of tracebacks for o
 
 import contextlib
 import logging
+import os
 import re
 import sys
 import time
@@ -30,7 +31,9 @@ from filelock import BaseFileLock
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxrig import migrations
 from jaxrig.config.schema import Config
+from jaxrig.migrations import Step
 from jaxrig.rank.channel import Fatal
 from jaxrig.train import checkpoint_folder, protocol
 from jaxrig.train.checkpoint_folder import DATA, STATE
@@ -165,6 +168,15 @@ class Checkpoints:
         self._saving: Future[None] | None = None
         self._infinite_by_design: frozenset[str] = frozenset()
 
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        sections = self.config.settings()
+        return {
+            f"{name}.{key}": value
+            for name in ("data", "train")
+            for key, value in sections[name].items()
+        }
+
     def _saved_part(self, state: Any) -> Any:
         unsaved = getattr(self.workload, "unsaved_state", ())
         return {key: state[key] for key in state if key not in unsaved} if unsaved else state
@@ -189,7 +201,7 @@ class Checkpoints:
         """Of a first state. A leaf that starts at infinity, as a best loss may, is meant so."""
         self._infinite_by_design = audit(_by_name(self._saved_part(state))).not_finite
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _read(self, number: int, path: Path) -> tuple[dict[str, Any], Step]:
         """The leaves and the record of a step. The handlers wait for no other rank, so a rank
         whose share is damaged can tell the others afterwards."""
         reason = None
@@ -204,12 +216,12 @@ class Checkpoints:
         failed = np.flatnonzero(multihost_utils.process_allgather(np.array(reason is not None)))
         if failed.size:
             raise _Damaged(reason or f"rank {failed[0]} cannot read its share")
-        found = audit(leaves)
-        for name, checksum in record.get("checksums", {}).items():
+        found, step = audit(leaves), migrations.step(number, record)
+        for name, checksum in step.checksums.items():
             if found.checksums[name] != checksum:
                 raise _Damaged(f"{name} is not what was saved")
         self._infinite_by_design = found.not_finite
-        return leaves, dict(record)
+        return leaves, step
 
     def restore(self) -> Any:
         """The state of the newest step that loads, sharded for this run's mesh whatever wrote it.
@@ -219,7 +231,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for step, path in reversed(self._steps.items()):
             try:
-                leaves, record = self._read(path)
+                leaves, record = self._read(step, path)
             except _Damaged as damage:
                 damaged[path] = str(damage)
                 continue
@@ -235,10 +247,10 @@ class Checkpoints:
             remedy="restore the folder from a backup, or set checkpoint.dir to another folder",
         )
 
-    def _seek(self, record: dict[str, Any]) -> None:
+    def _seek(self, record: Step) -> None:
         if not hasattr(self.workload, "seek"):
             return
-        then, now = record.get("data_identity", {}), self._inputs.data_identity
+        then, now = record.data_identity, self._inputs.data_identity
         changed = [
             f"{key} was {then[key]} and is {now[key]}"
             for key in now
@@ -246,7 +258,7 @@ class Checkpoints:
         ]
         if changed:
             note(f"since step {self.saved}, {'; '.join(changed)}: the data is read from its start")
-        self.workload.seek(self.saved, 0 if changed else record["position"])
+        self.workload.seek(self.saved, 0 if changed else record.position)
 
     def save(self, step: int, state: Any) -> None:
         """Returns once the state is copied to the host; the writing goes on behind the steps."""
@@ -284,7 +296,8 @@ class Checkpoints:
             "data_identity": self._inputs.data_identity,
             "inputs": self._inputs.record,
             "source": self._source,
-            "order": self.config.data.ordering,
+            "settings": self._settings,
+            "working_folder": os.getcwd(),
             "checksums": found.checksums,
         }
         items = {STATE: ocp.args.StandardSave(leaves), DATA: ocp.args.JsonSave(record)}

@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from jaxrig.config.schema import Config
 from jaxrig.rank import channel, ending, profiler
 from jaxrig.rank.spec import RankSpec
-from jaxrig.train import actions, checkpoint_folder, feed, inputs, protocol
+from jaxrig.train import actions, feed, inputs, protocol
 from jaxrig.train.actions import Action
 from jaxrig.train.programs import CompileClock, Programs
 from jaxrig.util import paths
@@ -87,10 +87,6 @@ class Loop:
             self._program, self._compiled = program, compile_now()
         else:
             self._program = self._compiled = self._programs.compiled("step", compile_now)
-
-    def step(self, state: Any, batch: Any) -> tuple[Any, jax.Array]:
-        """The compiled step, for a caller that drives it itself."""
-        return self._program(state, batch)[:2]
 
     def first_state(self) -> Any:
         state = protocol.loaded_state(self.workload)
@@ -232,7 +228,7 @@ def _resume(loop: Loop) -> int:
 
 def train(spec: RankSpec) -> None:
     assert spec.config is not None
-    config = checkpoint_folder.with_its_order(spec.config)
+    config = spec.config
     loop = Loop(config, spec.run_dir)
     loop.actions = actions.validation(config, loop.workload, loop.mesh)
     done, saves = 0, config.checkpoint.dir is not None
