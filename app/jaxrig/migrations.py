@@ -72,7 +72,7 @@ def lineage(step: Step) -> dict[str, Any]:
         windows = (int(counted[1]) - 1) // seq_len
         held_out = max(1, int(share * windows)) if share else 0
         trained[data["data.path"]] = (windows - held_out) * seq_len
-    before_8cd414a = {
+    before_8cd414a: dict[str, Any] = {
         "base": UNKNOWN,
         "base_name": None,
         "base_folder": None,

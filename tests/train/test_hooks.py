@@ -1,4 +1,4 @@
-"""A workload's optional members are called, or named as unused. None is skipped in silence."""
+"""A workload's optional members are called, or refused. None is skipped in silence."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,13 @@ import numpy as np
 import optax
 import pytest
 
+from jaxrig import Transformer
 from jaxrig.train import protocol
-from jaxrig.workload.transformer import Transformer
+from jaxrig.util.errors import UsageError
 from support import SMALL
 from support.devices import build
 
 pytestmark = pytest.mark.ranks
-
-
-@pytest.fixture
-def notes(monkeypatch):
-    said = []
-    monkeypatch.setattr(protocol, "note", said.append)
-    return said
 
 
 def subclass(*words, devices=1, **members):
@@ -31,22 +25,28 @@ def metrics_of(model):
     return set(program.eval_shape(model.state_shapes, model.batch_shapes)[2])
 
 
-def test_metrics_is_called_whatever_its_arguments_are_named(notes):
+def test_metrics_is_called_whatever_its_arguments_are_named():
     model = subclass(metrics=lambda self, s, tokens, extra=1: (s, 0.0, {"mine": extra}))
-    assert (metrics_of(model), notes) == ({"mine"}, [])
+    assert metrics_of(model) == {"mine"}
 
 
 @pytest.mark.parametrize(
     "helper",
     [
         lambda self, logits: logits.mean(),
-        lambda self, logits, labels: (logits.argmax() == labels).mean(),
+        lambda self, logits, labels, mask: (logits.argmax() == labels).mean(),
         lambda self, state, batch: {"rows": len(batch)},
     ],
 )
-def test_a_helper_named_metrics_is_named_and_the_step_runs(notes, helper):
-    assert metrics_of(subclass(metrics=helper)) == set()
-    assert ["does not call Own.metrics" in text for text in notes] == [True]
+def test_a_helper_named_metrics_is_refused(helper):
+    with pytest.raises(UsageError, match=r"(?s)Own.metrics .*rename it"):
+        metrics_of(subclass(metrics=helper))
+
+
+def test_an_inner_method_is_used_and_a_forward_of_ones_own_is_refused():
+    assert metrics_of(subclass(train_step=lambda self, s, _: (s, 0.0, {"own": 1}))) == {"own"}
+    with pytest.raises(UsageError, match="sets `forward`"):
+        subclass().forward = None
 
 
 def test_a_fault_in_metrics_is_not_hidden():
@@ -54,13 +54,13 @@ def test_a_fault_in_metrics_is_not_hidden():
         metrics_of(subclass(metrics=lambda self, state, tokens: state["absent"]))
 
 
-def test_load_is_called_if_it_needs_no_argument(notes):
+def test_load_is_called_if_it_needs_no_argument():
     def load(self, strict=True):
         return jax.tree.map(lambda x: np.full(x.shape, 7, x.dtype), self.state_shapes)
 
     assert protocol.loaded_state(subclass(load=load))["params"]["head"]["norm"]["scale"][0] == 7
-    assert protocol.loaded_state(subclass(load=lambda self, path: path)) is None
-    assert ["Own.load: it cannot be called as load()" in text for text in notes] == [True]
+    with pytest.raises(UsageError, match=r"Own.load cannot be called as load\(\)"):
+        protocol.loaded_state(subclass(load=lambda self, path: path))
 
 
 def test_a_subclass_chooses_the_optimizer():

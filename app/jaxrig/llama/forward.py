@@ -7,11 +7,9 @@ under `shard_map` with `check_vma=False`, where JAX adds no collective of its ow
 comes in through `fetch` or `replicated`, whose backward pass sums its gradient over the devices
 that used it. A weight that came in any other way would silently train on one device's gradient.
 
-The head's cross-entropy, whole or a chunk of the sequence at a time.
-
-At long sequences the logits and their gradient are the largest arrays of a step. The loss is the
-step's last operation, so a chunk's gradients can be taken at once, while its logits exist. The
-backward pass then only scales them, and no matmul runs twice.
+At long sequences the logits and their gradient are the largest arrays of a step, so the loss can
+take a chunk of the sequence at a time. It is the step's last operation, so a chunk's gradients are
+taken at once, while its logits exist. The backward pass only scales them, and no matmul runs twice.
 """
 
 from collections.abc import Callable, Mapping
@@ -104,12 +102,6 @@ def _remat_policy(config: Config) -> Callable[..., bool]:
     return keep
 
 
-def count(rows: jax.Array | Batch, sizes: Mapping[str, int], cp: int = 1) -> Any:
-    """The counted tokens of all devices. With no weights, it is known before the step runs."""
-    counted = jax.lax.psum(Batch.of(rows).count(), split_axes(sizes, *BATCH_AXES))
-    return jnp.maximum(counted // cp, 1)
-
-
 class Forward:
     """Call its methods under `shard_map`.
 
@@ -159,9 +151,10 @@ class Forward:
             linear, kernel = self.kernels.head_linear, head.logits.kernel[...]
             return in_chunks(chunks, linear, head.norm(x), kernel, targets, weights)
 
-    def __call__(self, params: Any, tokens: jax.Array | Batch) -> jax.Array:
-        """This device's share of the mean loss."""
-        return self.total(params, Batch.of(tokens)) / count(tokens, self.sizes, self.cp)
+    def count(self, rows: jax.Array | Batch) -> Any:
+        """The counted tokens of all devices. With no weights, it is known before the step runs."""
+        counted = jax.lax.psum(Batch.of(rows).count(), split_axes(self.sizes, *BATCH_AXES))
+        return jnp.maximum(counted // self.cp, 1)
 
     def logits(self, params: Any, inputs: jax.Array, packing: Packing = None) -> jax.Array:
         """[B, T/(cp tp)] to [B, T/(cp tp pp), vocab]."""

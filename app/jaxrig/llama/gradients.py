@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import fp8, lora, memory
-from jaxrig.llama.forward import DTYPES, Forward, count
+from jaxrig.llama.forward import DTYPES, Forward
 from jaxrig.llama.sharding import (
     SCALE,
     Packed,
@@ -45,32 +45,35 @@ def _with_masters(weights: Any, masters: Any) -> Any:
 
 
 class Gradients:
-    """Call its methods under `shard_map`. A `forward` of the caller's own defers nothing."""
+    """Call its methods under `shard_map`."""
 
-    def __init__(self, config: Config, sizes: Mapping[str, int], forward: Any = None) -> None:
+    def __init__(self, config: Config, sizes: Mapping[str, int]) -> None:
         self.config, self.sizes = config, sizes
-        self.cp = config.parallel.cp or 1
-        self.microbatches = config.train.accumulate
-        defers = self.microbatches > 1 and forward is None
-        self.summed_once = split_axes(sizes, "dp") if defers else ()
-        self.gathered_once = (
-            split_axes(sizes, "fsdp") if defers and config.model.gather_once else ()
-        )
+        self.microbatches = microbatches = config.train.accumulate
+        self.summed_once: tuple[str, ...] = ()
+        self.gathered_once: tuple[str, ...] = ()
+        if microbatches > 1:
+            self.summed_once = split_axes(sizes, "dp")
+        if microbatches > 1 and config.model.gather_once:
+            self.gathered_once = split_axes(sizes, "fsdp")
         self.scattered_once = self.gathered_once if config.model.reduces_once else ()
         self.deferred = self.summed_once + self.scattered_once
-        self.forward = forward or Forward(config, sizes, self.deferred, self.gathered_once)
+        self.forward = Forward(config, sizes, self.deferred, self.gathered_once)
 
     def loss(self, params: Any, tokens: Rows, base: Any = None) -> jax.Array:
         """Of one microbatch. With LoRA, `params` is the adapter, and `base` the frozen model."""
-        return self.forward(self._beside(base)(self._pack(params)), tokens)
+        weights = self._beside(base)(self._pack(params))
+        return self.forward.total(weights, Batch.of(tokens)) / self.forward.count(tokens)
 
     def __call__(self, params: Any, tokens: Rows, base: Any = None) -> tuple[jax.Array, Any]:
         weights, whole = self._pack(params), self._beside(base)
-        masters, counted = _masters(weights), count(tokens, self.sizes, self.cp)
+        masters, counted = _masters(weights), self.forward.count(tokens)
 
         @jax.value_and_grad
         def of_microbatch(masters: Any, rows: Rows) -> jax.Array:
-            return self._total(whole(_with_masters(weights, masters)), rows) / counted
+            return (
+                self.forward.total(whole(_with_masters(weights, masters)), Batch.of(rows)) / counted
+            )
 
         if self.microbatches == 1:
             return of_microbatch(masters, tokens)
@@ -82,11 +85,6 @@ class Gradients:
         split = jax.tree.map(lambda x: x.reshape(self.microbatches, -1, x.shape[1]), tokens)
         sums, shares = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, masters), split)
         return shares.sum(), jax.tree.map_with_path(self._reduced, sums)
-
-    def _total(self, weights: Any, rows: Rows) -> jax.Array:
-        if type(self.forward).__call__ is Forward.__call__:
-            return self.forward.total(weights, Batch.of(rows))
-        return self.forward(weights, rows) * count(rows, self.sizes, self.cp)  # from a user's mean
 
     def _beside(self, base: Any) -> Callable[[Any], Any]:
         """From the trained weights to all of them."""

@@ -3,7 +3,7 @@
 A record tells of the whole life of its weights, so a resumed run's builds on the one before:
 
     format        2
-    base          the digest of the pretrained weights that the first run began with; null, or UNKNOWN
+    base          the digest of the pretrained weights that it began with; null, or UNKNOWN
     base_name     model.pretrained, as it was given
     base_folder   where that was
     data          what gives a position in the data its meaning, the tokenizer included

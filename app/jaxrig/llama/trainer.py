@@ -4,9 +4,8 @@
 
     data/batch.py          what it trains on, and how the loss is counted
     llama/gradients.py     one device's loss and gradients, over the microbatches
-    llama/forward.py       embedding, layers and head; a layer is in layers.py, the loss in loss.py
-    llama/sharding.py       sequences that several devices share
-    llama/sharding.py      where each weight lives, by the table in llama/config.py
+    llama/forward.py       embedding, layers, head and loss; a layer is in layers.py
+    llama/sharding.py      where each weight and each part of a sequence lives
     llama/lora.py          the adapter and the frozen base, where lora.rank is set
     llama/inputs.py        the data and the pretrained weights, and what a checkpoint says of them
 """
@@ -22,6 +21,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxrig.config import layout
 from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
 from jaxrig.data.batch import Batch
@@ -33,6 +33,7 @@ from jaxrig.llama.layers import init_params
 from jaxrig.llama.sharding import BATCH, Placement, is_matrix, own_rows, split_axes
 from jaxrig.llama.sizing import LlamaSizing, flops_per_token
 from jaxrig.train import protocol
+from jaxrig.util.errors import UsageError
 
 _FINAL_RATE = 0.1  # of train.learning_rate, where it decays
 State = dict[str, Any]
@@ -59,15 +60,16 @@ class Transformer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         self._cp = config.parallel.cp or 1
-        self._batch_spec = (
-            BATCH if self._cp == 1 else P("dp")
-        )  # llama/sharding.py goes on from there
+        self._batch_spec = BATCH
+        if self._cp > 1:  # `own_rows` goes on from there
+            self._batch_spec = P("dp")
         self._placement = Placement(config, mesh.shape)
-        self.optimizer = self._first_optimizer = self.optimizer_for(
-            partial(_learning_rate, config.train)
-        )
-        self.forward = self._own_forward = Forward(config, mesh.shape)
-        self.rows = config.train.batch_per_device * mesh.size // self._cp * config.train.accumulate
+        self._gradients = Gradients(config, mesh.shape)
+        self.optimizer = self.optimizer_for(partial(_learning_rate, config.train))
+        self._with_our_rate = None  # a subclass's optimizer may have a rate of its own
+        if type(self).optimizer_for is Transformer.optimizer_for:
+            self._with_our_rate = self.optimizer
+        self.rows = layout.global_rows(config)
         self.tokens_per_step = self.rows * config.train.seq_len
         self.flops_per_step = self.tokens_per_step * flops_per_token(config)
         self.layer_parameters = config.model.layer_parameters
@@ -115,7 +117,7 @@ class Transformer:
             params = optax.apply_updates(state["params"], updates)
             # Before clipping, and spelt as the clipping does, so that XLA computes it once.
             metrics = {"grad_norm": jnp.sqrt(optax.tree.norm(gradients, squared=True))}
-        if self._follows_the_schedule():
+        if self.optimizer is self._with_our_rate:
             (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
             metrics["learning_rate"] = _learning_rate(self.config.train, count)
         return state | {"params": params, "optimizer": moments}, loss, metrics
@@ -124,7 +126,7 @@ class Transformer:
         """The loss is the mean over the counted tokens of all devices and microbatches."""
 
         def on_device(*arguments: Any) -> tuple[jax.Array, Any]:
-            share, gradients = self._gradients()(*arguments)
+            share, gradients = self._gradients(*arguments)
             return self._total(share), gradients
 
         results = (P(), self._placement.specs(params))
@@ -132,25 +134,26 @@ class Transformer:
 
     def evaluate(self, state: State, batch: Rows) -> jax.Array:
         def on_device(*arguments: Any) -> jax.Array:
-            return self._total(self._gradients().loss(*arguments))
+            return self._total(self._gradients.loss(*arguments))
 
         return self._on_each_device(on_device, P(), state["params"], batch, *_frozen(state))
 
     def step(self, state: State, batch: Rows) -> tuple[State, jax.Array]:
-        return Transformer.train_step(self, state, batch)[:2]
+        return self.train_step(state, batch)[:2]
 
     def metrics(self, state: State, batch: Rows) -> tuple[State, jax.Array, dict[str, Any]]:
-        return Transformer.train_step(self, state, batch)
+        return self.train_step(state, batch)
 
-    def _follows_the_schedule(self) -> bool:
-        """A subclass's optimizer may have a rate of its own."""
-        inherited = type(self).optimizer_for is Transformer.optimizer_for
-        return inherited and self.optimizer is self._first_optimizer
+    @property
+    def forward(self) -> Forward:
+        return self._gradients.forward
 
-    def _gradients(self) -> Gradients:
-        # Only accumulation needs a Forward other than self.forward, which a subclass may replace.
-        free_to_defer = self.config.train.accumulate > 1 and self.forward is self._own_forward
-        return Gradients(self.config, self.mesh.shape, None if free_to_defer else self.forward)
+    @forward.setter
+    def forward(self, _: Any) -> None:
+        raise UsageError(
+            f"{type(self).__name__} sets `forward`, which training would not use",
+            remedy="override `step`, or write a Workload (docs/workloads.md)",
+        )
 
     def _on_each_device(self, function: Any, results: Any, params: Any, *rest: Any) -> Any:
         """`function(params, batch, *base)` on each device's shards. llama/forward.py says why."""
@@ -204,8 +207,7 @@ class Transformer:
             return []
         rows = self.rows // self.config.train.accumulate
         wanted = min(held_out.windows, self.config.train.eval_sequences)
-        inherited = type(self).evaluate is Transformer.evaluate
-        takes_weights = inherited and self.forward is self._own_forward
+        takes_weights = type(self).evaluate is Transformer.evaluate
         batches = []
         for first in range(0, wanted, rows):
             numbers = np.arange(first, first + rows)

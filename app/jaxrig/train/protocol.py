@@ -83,7 +83,7 @@ def build(config: Config, mesh: Mesh) -> Workload:
     if missing := [name for name in required if not hasattr(workload, name)]:
         raise UsageError(
             f"{target} has no {', '.join(missing)}",
-            remedy="implement jaxrig.train.protocol.Workload (docs/workloads.md)",
+            remedy="implement jaxrig.Workload (docs/workloads.md)",
         )
     return workload
 
@@ -97,21 +97,21 @@ def shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def _hook(workload: Workload, name: str, *arguments: str) -> Any:
-    """An optional method. A class may have used its name for something else, and is then told."""
-    member = getattr(workload, name, None)
-    if not callable(member):
-        return None
+def _check_hook(workload: Workload, name: str, *arguments: str) -> None:
+    """A method with a hook's name is the hook."""
     try:
-        inspect.signature(member).bind(*arguments)
+        inspect.signature(getattr(workload, name)).bind(*arguments)
     except TypeError:
-        _note_unused(workload, name, f"it cannot be called as {name}({', '.join(arguments)})")
-        return None
-    return member
+        raise _not_a_hook(
+            workload, name, f"cannot be called as {name}({', '.join(arguments)})"
+        ) from None
 
 
-def _note_unused(workload: Workload, name: str, reason: str) -> None:
-    note(f"jaxrig does not call {type(workload).__name__}.{name}: {reason} (docs/workloads.md)")
+def _not_a_hook(workload: Workload, name: str, fault: str) -> UsageError:
+    return UsageError(
+        f"{type(workload).__name__}.{name} {fault}",
+        remedy="see docs/workloads.md for that hook; if it is a helper of your own, rename it",
+    )
 
 
 def _has_own_step(workload: Workload) -> bool:
@@ -123,22 +123,15 @@ def _has_own_step(workload: Workload) -> bool:
     return False
 
 
-def _metrics(workload: Workload, state: Any, batch: Any) -> tuple[Any, Any, Any] | None:
-    """None where the class has no such hook, but perhaps a helper: `metrics(logits, labels)`."""
-    hook = None if _has_own_step(workload) else _hook(workload, "metrics", "state", "batch")
-    if hook is None:
-        return None
-    try:
-        results = hook(state, batch)
-    except Exception as error:
-        if "state" in inspect.signature(hook).parameters:  # it was meant as the hook
-            raise
-        _note_unused(workload, "metrics", f"given the state and a batch, it raised {error!r}")
-        return None
-    if isinstance(results, tuple) and len(results) == 3:
-        return results
-    _note_unused(workload, "metrics", "it does not return the state, the loss and a dict")
-    return None
+def _with_metrics(workload: Any, state: Any, batch: Any) -> tuple[Any, Any, Any]:
+    if not callable(getattr(workload, "metrics", None)) or _has_own_step(workload):
+        state, loss = workload.step(state, batch)
+        return state, loss, {}
+    _check_hook(workload, "metrics", "state", "batch")
+    results = workload.metrics(state, batch)
+    if not isinstance(results, tuple) or len(results) != 3:
+        raise _not_a_hook(workload, "metrics", "does not return the state, the loss and a dict")
+    return results
 
 
 def step_program(workload: Workload, mesh: Mesh) -> Any:
@@ -148,7 +141,7 @@ def step_program(workload: Workload, mesh: Mesh) -> Any:
     """
 
     def step(state: Any, batch: Any) -> tuple[Any, jax.Array, dict[str, jax.Array]]:
-        return _metrics(workload, state, batch) or (*workload.step(state, batch), {})
+        return _with_metrics(workload, state, batch)
 
     state, everywhere = shardings(workload.state_shapes), NamedSharding(mesh, PartitionSpec())
     return jax.jit(
@@ -164,18 +157,17 @@ def init_program(workload: Workload) -> Any:
     return jax.jit(workload.init, out_shardings=shardings(workload.state_shapes))
 
 
-def loaded_state(workload: Workload) -> Any:
+def loaded_state(workload: Any) -> Any:
     """The first state from files, or None where the workload has none."""
-    load = _hook(workload, "load")
-    state = load() if load else None
+    if not callable(getattr(workload, "load", None)):
+        return None
+    _check_hook(workload, "load")
+    state = workload.load()
     if state is None:
         return None
     expected: Any = jax.tree.structure(workload.state_shapes)
     if expected != jax.tree.structure(state):
-        raise UsageError(
-            f"the state from {type(workload).__name__}.load() does not match its state_shapes",
-            remedy="return what `init` does; if `load` is a helper of your own, rename it",
-        )
+        raise _not_a_hook(workload, "load", "returns a state that does not match state_shapes")
 
     def placed(shape: jax.ShapeDtypeStruct, leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array) and leaf.sharding == shape.sharding:

@@ -1,5 +1,5 @@
 """The built-in model, under the import path that configs and checkpoints store."""
 
-from jaxrig.llama.trainer import State, Transformer
+from jaxrig.llama.trainer import Transformer
 
-__all__ = ["State", "Transformer"]
+__all__ = ["Transformer"]
