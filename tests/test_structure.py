@@ -5,7 +5,7 @@ import graphlib
 
 from support import ROOT
 
-ORDER = """util report hardware config flags cluster rewrite rank data
+ORDER = """util migrations report hardware config flags cluster rewrite rank data
 train llama workload job launch advice plan trace bench commands cli __main__""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {
