@@ -14,6 +14,11 @@ run_dir: null # default: a new folder under outputs/
 profile: false # write a JAX trace of a few steady steps to run_dir/profile
 env: {} # single variables for the ranks: ++env.NAME=value
 
+gpu: # what gpu= sets for a generation
+  tuning_seq_len: 1024 # train.seq_len for a pretrained model
+  flags: {} # the XLA flags that suit it
+  env: {} # the variables that suit it
+
 xla:
   flags: {} # single flags: ++xla.flags.xla_gpu_name=value
   layer_parameters: null # sizes the combine thresholds; default: from the model

@@ -8,6 +8,7 @@ from jaxrig.cli import interpret
 from jaxrig.commands.help import COMMANDS, of_command
 from jaxrig.config import groups
 from jaxrig.config.groups import keys
+from jaxrig.util.versions import VERSION, versions
 from support import H100, ROOT
 from support.in_process import InProcess
 
@@ -62,6 +63,11 @@ def test_bad_input_exits_2_before_any_rank_starts(here, words, mentions):
     assert not list(here.folder.glob("outputs/*/rank-*"))
 
 
+def test_the_version_is_shown_and_recorded(here):
+    assert here("--version").ok().out == f"jaxrig {VERSION}\n"
+    assert versions()["jaxrig"] == VERSION
+
+
 def test_the_command_line_overrides_jaxrig_args():
     invocation = interpret(["train.steps=2"], "bench train.steps=1 'data.path=my data'")
     assert invocation.command == "bench"
@@ -73,18 +79,39 @@ def test_explain_takes_a_path_whatever_jaxrig_args_holds():
     assert (invocation.path, invocation.overrides, invocation.script) == ("outputs", (), ())
 
 
-def test_the_help_of_some_command_explains_every_key_and_option(here):
+def schema_keys(here):
+    """All but xla.options and nccl.options, which the groups fill."""
+    names = []
+    for section, values in here.config().items():
+        if values and isinstance(values, dict):
+            names += [f"{section}.{key}" for key in values if key != "options"]
+        else:
+            names.append(section)
+    return names
+
+
+def test_a_commands_help_lists_every_key_but_those_of_other_commands(here):
+    names = schema_keys(here)
+    assert sorted(names) == sorted(keys())
+    own = {
+        "run": [],
+        "env": ["target"],
+        "doctor": ["target"],
+        "plan": ["target"],
+        "bench": ["bench"],
+        "tune": ["target", "bench", "tune"],
+    }
+    for command, sections in own.items():
+        others = tuple(f"{s}." for s in ("target", "bench", "tune", "export") if s not in sections)
+        listed = re.findall(r"(?m)^  ([\w.]+)", of_command(command).partition("keys and")[2])
+        assert sorted(listed) == sorted(n for n in names if not n.startswith(others)), command
+    text = of_command("export")
+    assert [n for n in names if n.startswith(("export.", "checkpoint.")) and n not in text] == []
+
+
+def test_the_help_explains_every_key_and_option(here):
     text = "\n".join(map(of_command, COMMANDS))
     config = here.config()
-    names = [
-        f"{section}.{key}"
-        for section, values in config.items()
-        if isinstance(values, dict) and section != "gpu"
-        for key in values
-        if key != "options"
-    ]
-    for name in [*names, "run_dir", "profile", "env"]:
-        assert re.search(rf"(?m)^  {re.escape(name)}\b", text), name
     assert [key.name for key in keys().values() if not key.meaning] == []
     for group in groups.GROUPS:
         for option in groups.options(group, groups.packaged_dir()):

@@ -9,7 +9,7 @@ model:
   kv_heads: 1
   mlp_width: 1
 train:
-  seq_len: ${oc.select:gpu.tuning_seq_len,1024}
+  seq_len: ${gpu.tuning_seq_len}
   batch_per_device: 1
   learning_rate: 2.0e-5
   warmup_steps: 10

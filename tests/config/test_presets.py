@@ -117,3 +117,24 @@ def test_a_preset_past_a_limit_is_refused(here, files):
     for name, text in files.items():
         here.write(f"presets/xla/{name}.yaml", text)
     here("env", "xla=p0").refused("limit")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words", "rate"),
+    [
+        ("{train.learning_rate: '5e-5'}", ["lora.rank=8"], 5e-5),
+        ("{train: {learning_rate: 5.0e-5}}", ["lora.rank=8"], 5e-5),
+        ("{train.learning_rate: '5e-5'}", ["lora.rank=8", "train.learning_rate=0.1"], 0.1),
+        ("{lora.rank: 8}", ["lora.alpha=4"], 2e-4),
+        ("{train.seed: 1}", ["lora.rank=8", "train={learning_rate:0.1}"], 0.1),
+    ],
+)
+def test_loras_rate_is_only_a_default(here, overrides, words, rate):
+    here.write("presets/xla/mine.yaml", f"overrides: {overrides}")
+    assert here.config("xla=mine", *words)["train"]["learning_rate"] == rate
+
+
+def test_typed_steps_replace_a_presets_epochs(here):
+    here.write("presets/xla/mine.yaml", "overrides: {train.epochs: 2}")
+    assert here.config("xla=mine")["train"]["epochs"] == 2
+    assert here.config("xla=mine", "train.steps=3")["train"]["epochs"] is None

@@ -18,36 +18,34 @@ class Command:
     sections: tuple[str, ...]  # of the config, as far as the command reads it
 
 
-_SETTINGS = ("gpu", "xla", "nccl", "env", "rewrite")
-_JOB = (*_SETTINGS, "precision", "model", "parallel", "workload", "train", "lora")
-_RUN = ("run_dir", *_JOB, "data", "launch")
+# Every command but `explain` and `export` settles a whole job, and so reads all of these.
+_JOB = (
+    "run_dir",
+    "profile",
+    *groups.GROUPS,
+    "env",
+    "train",
+    "lora",
+    "data",
+    "launch",
+    "checkpoint",
+)
 _CONFIG = ("--config-name", "--config-path", "--cfg", "--package")
+_OF_ARMS = ("--json", *_CONFIG, "--multirun", "--")
 COMMANDS = {
-    "run": Command(
-        "train the workload, or run a script",
-        (*_CONFIG, "--multirun", "--"),
-        (*_RUN, "checkpoint", "profile"),
-    ),
+    "run": Command("train the workload, or run a script", (*_CONFIG, "--multirun", "--"), _JOB),
     "env": Command(
         "show what a run would use, and why",
         ("--json", "--export", *_CONFIG, "--"),
-        (*_JOB, "launch", "target"),
+        (*_JOB, "target"),
     ),
-    "doctor": Command("check that this host is ready", _CONFIG, ("gpu", "nccl", "env", "launch")),
-    "plan": Command(
-        "compile for GPUs that need not be present",
-        ("--json", *_CONFIG, "--multirun", "--"),
-        ("target", "run_dir", *_JOB),
-    ),
-    "bench": Command(
-        "compare settings by running them",
-        ("--json", *_CONFIG, "--multirun", "--"),
-        ("bench", *_RUN),
-    ),
+    "doctor": Command("check that this host is ready", _CONFIG, (*_JOB, "target")),
+    "plan": Command("compile for GPUs that need not be present", _OF_ARMS, ("target", *_JOB)),
+    "bench": Command("compare settings by running them", _OF_ARMS, ("bench", *_JOB)),
     "tune": Command(
         "search for settings, and write the winner as a preset",
-        ("--json", *_CONFIG, "--multirun", "--"),
-        ("tune", "bench", "target", *_RUN),
+        _OF_ARMS,
+        ("tune", "bench", "target", *_JOB),
     ),
     "explain": Command("show where the time went, in a run folder or a trace", ("--json",), ()),
     "export": Command(

@@ -1,12 +1,13 @@
-"""Overrides and the detected hardware in, one typed Config out.
+"""Overrides and the detected hardware in, one typed Config out. Read it from the top.
 
 Hydra is given three things: an option for each group, what YAML files gave for single keys, and the
 other overrides as typed. Text (paths, flags, variables) is set afterwards, past Hydra's grammar.
+A preset's `overrides` and what one key implies for another are known only from a composed config,
+so each of the two, where there is any, has Hydra compose once more.
 """
 
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,7 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxrig.config import experiment, groups, preset_source, secrets, typed
-from jaxrig.config.groups import keys
+from jaxrig.config import experiment, groups, secrets, typed, user_yaml
 from jaxrig.config.overrides import (
     ENV_PREFIX,
     FLAG_PREFIX,
@@ -30,11 +30,11 @@ from jaxrig.config.overrides import (
     parse,
     value_of,
 )
-from jaxrig.config.schema import Config
+from jaxrig.config.schema import PRESET_FORMAT, Config, XlaConfig
+from jaxrig.llama.config import LoraConfig
 from jaxrig.util.errors import UsageError, closest
 from jaxrig.util.versions import UPGRADE
 
-PRESET_FORMAT = 1
 PRETRAINED = "pretrained"  # the model option that model.pretrained stands for
 _FILED = "_filed"  # the group, in Hydra's store, that holds what YAML files gave
 # Hydra composes a config for its own logging and help beside ours, which costs every launch time.
@@ -44,27 +44,58 @@ _UNKNOWN_MEMORY_BYTES = 8 * 2**30
 _NEVER_EMPTY = ("data.", "model.pretrained", "checkpoint.dir")
 
 
-def chosen(overrides: Overrides, group: str) -> str:
-    value = value_of(overrides, group)
-    return groups.default_option(group) if value is None else value
-
-
-def _fitting_model(generation: str, memory_bytes: int | None) -> str:
-    gib = 0 if generation == "cpu" else (memory_bytes or _UNKNOWN_MEMORY_BYTES) / 2**30
-    floors = groups.packaged("model/auto")["floors"]
-    return max((name for name in floors if floors[name] <= gib), key=floors.get)
-
-
-def _model_option(overrides: Overrides, generation: str, memory_bytes: int | None) -> str:
-    choice = chosen(overrides, "model")
-    if value_of(overrides, "model.pretrained") in (None, "null"):
-        return _fitting_model(generation, memory_bytes) if choice == "auto" else choice
-    if choice not in ("auto", PRETRAINED):
+def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
+    as_typed = tuple(override.key for override in overrides if not override.filed)
+    plain = _plain(overrides, generation, memory_bytes)
+    if preset := _of_presets(plain):
+        overrides = merged(preset, overrides)  # the user's own still win
+        plain = _plain(overrides, generation, memory_bytes)
+    # A file's null sets nothing: a run's config.yaml has one for each key that was not set.
+    given = tuple(o.key for o in overrides if not (o.filed and o.value == "null"))
+    if implied := _implied(plain, given, as_typed):
+        # They go first, so that `train={learning_rate:...}` is applied over them.
+        overrides = merged(implied, merged(overrides, implied))
+        plain = _plain(overrides, generation, memory_bytes)
+    if value_of(overrides, "model") == PRETRAINED and not _value(plain, "model.pretrained"):
         raise UsageError(
-            f"model={choice} and model.pretrained both name a model",
-            remedy="leave model= out: a pretrained model brings its own sizes",
+            f"model={PRETRAINED} does not say which model",
+            remedy="give model.pretrained a Hugging Face id or a folder",
         )
-    return PRETRAINED
+    return replace(typed.build(Config, plain), given=given, typed=as_typed)
+
+
+def _plain(overrides: Overrides, generation: str, memory_bytes: int | None) -> dict[str, Any]:
+    """The whole config as plain data, with stand-ins for its secrets."""
+    for override in overrides:
+        _check(override)
+    if _names_pretrained(overrides):  # it replaces the model of a repeated run, as model= would
+        overrides = tuple(o for o in overrides if not (o.key == "model" and _is_written_out(o)))
+    as_typed = [o for o in overrides if not o.filed and o.key not in groups.GROUPS]
+    words = _group_words(overrides, generation, memory_bytes)
+    words += [_word(override) for override in as_typed if not override.is_text]
+    plain = _through_hydra(words, _filed_tree(overrides))
+    for override in as_typed:
+        if override.is_text:
+            _set_text(plain, override)
+    return _without_secrets(plain)
+
+
+def _check(override: Override) -> None:
+    if override.key in ("hydra.run.dir", "hydra.sweep.dir"):  # Hydra would take them, to no effect
+        raise UsageError(f"jaxrig does not read {override.key}", remedy="set run_dir instead")
+    if override.is_text and override.prefix == "~":
+        raise UsageError(
+            f"{override} cannot remove a setting", remedy="give it the value you want instead"
+        )
+    if override.is_text and override.key.startswith(_NEVER_EMPTY) and not override.text.strip():
+        raise UsageError(
+            f"{override.key} is empty",
+            remedy="give it a value (is a shell variable not set?), or leave it out",
+        )
+
+
+def _names_pretrained(overrides: Overrides) -> bool:
+    return value_of(overrides, "model.pretrained") not in (None, "null")
 
 
 def _is_written_out(override: Override) -> bool:
@@ -72,27 +103,49 @@ def _is_written_out(override: Override) -> bool:
     return override.key in groups.GROUPS and bool(override.filed and override.filed.keys)
 
 
-def _group_words(overrides: Overrides, generation: str, memory_bytes: int | None) -> Iterator[str]:
+def chosen(overrides: Overrides, group: str) -> str:
+    value = value_of(overrides, group)
+    return groups.default_option(group) if value is None else value
+
+
+def _group_words(overrides: Overrides, generation: str, memory_bytes: int | None) -> list[str]:
+    choices = {group: chosen(overrides, group) for group in groups.GROUPS} | {"gpu": generation}
+    choices["model"] = _model_option(overrides, generation, memory_bytes)
     written_out = {override.key for override in overrides if _is_written_out(override)}
-    for group in groups.GROUPS:
-        choice = generation if group == "gpu" else chosen(overrides, group)
+    words = []
+    for group, choice in choices.items():
         if group in written_out:
-            yield f"~{group}"
-        elif group in groups.LAYERED:
-            yield f"~{group}"
-            for name in dict.fromkeys(names_in(choice)):
-                groups.check_option(group, name)
-                yield f"+{group}@{group}.options.{_slot(name)}='{name}'"
-        elif group in groups.COMBINED:
+            words.append(f"~{group}")
+            continue
+        names = [choice]
+        if group in (*groups.LAYERED, *groups.COMBINED):
             names = list(dict.fromkeys(names_in(choice)))
-            for name in names:
-                groups.check_option(group, name)
-            yield f"{group}={names}"
+        for name in names:
+            groups.check_option(group, name)
+        if group in groups.LAYERED:
+            words.append(f"~{group}")
+            words += [f"+{group}@{group}.options.{_slot(name)}='{name}'" for name in names]
+        elif group in groups.COMBINED:
+            words.append(f"{group}={names}")
         else:
-            if group == "model":
-                choice = _model_option(overrides, generation, memory_bytes)
-            groups.check_option(group, choice)
-            yield f"{group}='{choice}'"
+            words.append(f"{group}='{choice}'")
+    return words
+
+
+def _model_option(overrides: Overrides, generation: str, memory_bytes: int | None) -> str:
+    choice = chosen(overrides, "model")
+    if _names_pretrained(overrides):
+        if choice not in ("auto", PRETRAINED):
+            raise UsageError(
+                f"model={choice} and model.pretrained both name a model",
+                remedy="leave model= out: a pretrained model brings its own sizes",
+            )
+        return PRETRAINED
+    if choice != "auto":
+        return choice
+    gib = 0 if generation == "cpu" else (memory_bytes or _UNKNOWN_MEMORY_BYTES) / 2**30
+    floors = groups.packaged("model/auto")["floors"]
+    return max((name for name in floors if floors[name] <= gib), key=floors.get)
 
 
 def _slot(name: str) -> str:
@@ -100,141 +153,13 @@ def _slot(name: str) -> str:
     return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)
 
 
-def _unknown_key(key: str) -> UsageError:
-    known = [*groups.GROUPS, *keys()]
-    same_ending = next((name for name in known if name.endswith(f".{key}")), None)
-    near, remedy = same_ending or closest(key, known), None
-    if key.startswith("xla_"):
-        remedy = f"write ++{FLAG_PREFIX}{key}=..."
-    elif key.isupper():
-        remedy = f"write ++{ENV_PREFIX}{key}=..."
-    elif key.startswith("workload."):
-        near, remedy = None, f"add a key with a plus sign: +{key}=..."
-    elif key in known:
-        near, remedy = None, f"this option does not set it, so add it: +{key}=..."
-    return UsageError(
-        f"there is no config key {key}",
-        closest=near,
-        remedy=remedy or f"{typed.help_for(near or key)} lists the keys",
-    )
-
-
-def _explain(error: BaseException) -> UsageError:
-    """Hydra's errors have no fields, so the key is read from the text."""
-    text = str(error)
-    if unknown := re.search(r"Could not override '([^']+)'", text):
-        return _unknown_key(unknown[1])
-    cause = error.__cause__ or error
-    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        return UsageError(
-            f"bad value for {cause.full_key}: {str(cause).splitlines()[0]}",
-            remedy=f"{typed.help_for(cause.full_key)} shows each key with a value of its type",
-        )
-    text = re.split("See https|Config search path", text)[0]
-    return UsageError(
-        f"cannot read the config: {' '.join(text.split())}",
-        remedy="check the preset's YAML, and quote a value that holds spaces or punctuation",
-    )
-
-
-def _with_text(config: Config, override: Override) -> Config:
+def _word(override: Override) -> str:
+    """For Hydra. To remove a key whose default is null is to unset it."""
     if override.prefix == "~":
-        raise UsageError(
-            f"{override} cannot remove a setting", remedy="give it the value you want instead"
-        )
-    key, text = override.key, override.text
-    if key.startswith(ENV_PREFIX):
-        name = key.removeprefix(ENV_PREFIX)
-        return replace(config, env=config.env | {name: secrets.hide(name, text)})
-    if key.startswith(FLAG_PREFIX):
-        flags = config.xla.flags | {key.removeprefix(FLAG_PREFIX): text}
-        return replace(config, xla=replace(config.xla, flags=flags))
-    section, _, name = key.rpartition(".")
-    change: dict[str, Any] = {name: None if override.value in ("null", "") else text}
-    if section:
-        change = {section: replace(getattr(config, section), **change)}
-    return replace(config, **change)
-
-
-def _check_formats(plain: dict[str, Any]) -> None:
-    """Ahead of the schema, which would only complain of a newer format's keys."""
-    for name, option in (plain.get("xla") or {}).get("options", {}).items():
-        if isinstance(option, dict) and option.get("format", PRESET_FORMAT) != PRESET_FORMAT:
-            raise UsageError(
-                f"xla={name} has format {option['format']}, and this jaxrig reads {PRESET_FORMAT}",
-                remedy=UPGRADE,
-            )
-
-
-def _without_secrets(tree: dict[str, Any], section: str = "") -> dict[str, Any]:
-    """With stand-ins in every `env`, and for `env.NAME` among a preset's overrides."""
-    shown = {}
-    for key, value in tree.items():
-        owner, _, name = f"{section}.{str(key).lstrip('+')}".rpartition(".")
-        if isinstance(value, dict) and key != "workload":  # whose keys are the user's arguments
-            value = _without_secrets(value, str(key))
-        elif owner.split(".")[-1] == "env":
-            value = secrets.hidden_data(name, value)
-        shown[key] = value
-    return shown
-
-
-def _of_preset(name: str, value: Any) -> Overrides:
-    """An entry of a preset's `overrides`. Text there is what would be typed after `key=`."""
-    key = name.lstrip("+~")
-    if name.startswith("~"):
-        return (Override(key, None, "~"),)
-    if not isinstance(value, str):
-        return experiment.of_values({key: value}, file=None)
-    adds = name.startswith("+") or key.startswith("workload.")  # the first tuned presets had no +
-    return parse([f"{'++' if adds else ''}{key}={value}"])
-
-
-def _refuse_empty(overrides: Overrides) -> None:
-    for override in overrides:
-        is_empty = override.value is not None and not override.text.strip()
-        if is_empty and override.is_text and override.key.startswith(_NEVER_EMPTY):
-            raise UsageError(
-                f"{override.key} is empty",
-                remedy="give it a value (is a shell variable not set?), or leave it out",
-            )
-
-
-def _given(overrides: Overrides) -> tuple[str, ...]:
-    """A file's null sets nothing: a run's config.yaml has one for each key that was not set."""
-    return tuple(o.key for o in overrides if not (o.filed and o.value == "null"))
-
-
-def compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
-    _refuse_empty(overrides)
-    if value_of(overrides, "model.pretrained") not in (None, "null"):
-        # It replaces the model of a repeated run, as model= would.
-        overrides = tuple(o for o in overrides if not (o.key == "model" and _is_written_out(o)))
-    config = _compose(overrides, generation, memory_bytes)
-    # A tuned preset may set other keys too. The command line still wins.
-    preset = [
-        override
-        for option in config.xla.options.values()
-        for name, value in option.overrides.items()
-        for override in _of_preset(name, value)
-    ]
-    given = _given(merged(preset, overrides))
-    if config.lora.rank and "train.learning_rate" not in given:
-        preset += parse([f"train.learning_rate={config.lora.default_rate}"])
-    as_typed = {override.key for override in overrides if not override.filed}
-    if config.train.epochs and as_typed >= {"train.steps", "train.epochs"}:
-        raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")
-    if "train.steps" in as_typed and config.train.epochs:  # the epochs came from a file
-        overrides = merged(overrides, parse(["train.epochs=null"]))
-        config = _compose(overrides, generation, memory_bytes)
-    if preset:
-        config = _compose(merged(preset, overrides), generation, memory_bytes)
-    if value_of(overrides, "model") == PRETRAINED and config.model.pretrained is None:
-        raise UsageError(
-            f"model={PRETRAINED} does not say which model",
-            remedy="give model.pretrained a Hugging Face id or a folder",
-        )
-    return replace(config, given=given, typed=tuple(o.key for o in overrides if not o.filed))
+        known = groups.keys().get(override.key)
+        if known and known.default == "null":
+            return f"{override.key}=null"
+    return str(override)
 
 
 def _filed_tree(overrides: Overrides) -> dict[str, Any]:
@@ -255,7 +180,7 @@ def _filed_tree(overrides: Overrides) -> dict[str, Any]:
 
 def _through_hydra(words: list[str], filed: dict[str, Any]) -> dict[str, Any]:
     if folders := groups.user_dirs():
-        words = [*words, preset_source.search_path(folders)]
+        words = [*words, user_yaml.search_path(folders)]
     try:
         if filed:
             ConfigStore.instance().store("values", filed, group=_FILED, package="_global_")
@@ -266,7 +191,7 @@ def _through_hydra(words: list[str], filed: dict[str, Any]) -> dict[str, Any]:
         ):
             composed = hydra_compose("config", [*words, *_UNUSED])
         unresolved: Any = OmegaConf.to_container(composed)
-        preset_source.check_references(unresolved)
+        user_yaml.check_references(unresolved)
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (
         HydraException,
@@ -280,17 +205,116 @@ def _through_hydra(words: list[str], filed: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _compose(overrides: Overrides, generation: str, memory_bytes: int | None) -> Config:
-    words = list(_group_words(overrides, generation, memory_bytes))
-    as_typed = [o for o in overrides if not o.filed and o.key not in groups.GROUPS]
-    for key in ("hydra.run.dir", "hydra.sweep.dir"):  # Hydra would take them, to no effect
-        if value_of(overrides, key) is not None:
-            raise UsageError(f"jaxrig does not read {key}", remedy="set run_dir instead")
-    words += [str(override) for override in as_typed if not override.is_text]
-    plain = _through_hydra(words, _filed_tree(overrides))
-    _check_formats(plain)
-    config = typed.build(Config, _without_secrets(plain))
-    for override in as_typed:
-        if override.is_text:
-            config = _with_text(config, override)
-    return config
+def _explain(error: BaseException) -> UsageError:
+    """Hydra's errors have no fields, so the key is read from the text."""
+    text = str(error)
+    if unknown := re.search(r"Could not override '([^']+)'", text):
+        return _unknown_key(unknown[1])
+    cause = error.__cause__ or error
+    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+        return UsageError(
+            f"bad value for {cause.full_key}: {str(cause).splitlines()[0]}",
+            remedy=f"{typed.help_for(cause.full_key)} shows each key with a value of its type",
+        )
+    text = re.split("See https|Config search path", text)[0]
+    return UsageError(
+        f"cannot read the config: {' '.join(text.split())}",
+        remedy="check the preset's YAML, and quote a value that holds spaces or punctuation",
+    )
+
+
+def _unknown_key(key: str) -> UsageError:
+    known = [*groups.GROUPS, *groups.keys()]
+    same_ending = next((name for name in known if name.endswith(f".{key}")), None)
+    near, remedy = same_ending or closest(key, known), None
+    if key.startswith("xla_"):
+        remedy = f"write ++{FLAG_PREFIX}{key}=..."
+    elif key.isupper():
+        remedy = f"write ++{ENV_PREFIX}{key}=..."
+    elif key.startswith("workload."):
+        near, remedy = None, f"add a key with a plus sign: +{key}=..."
+    elif key in known:
+        near, remedy = None, f"this option does not set it, so add it: +{key}=..."
+    return UsageError(
+        f"there is no config key {key}",
+        closest=near,
+        remedy=remedy or f"{typed.help_for(near or key)} lists the keys",
+    )
+
+
+def _set_text(plain: dict[str, Any], override: Override) -> None:
+    value: str | None = override.text
+    *sections, name = override.key.split(".")
+    if override.key.startswith(ENV_PREFIX):
+        sections, name = ["env"], override.key.removeprefix(ENV_PREFIX)
+        value = secrets.hide(name, override.text)
+    elif override.key.startswith(FLAG_PREFIX):
+        sections, name = ["xla", "flags"], override.key.removeprefix(FLAG_PREFIX)
+    elif override.value in ("null", ""):
+        value = None
+    node = plain
+    for key in sections:
+        if not isinstance(node.get(key), dict | None):
+            return  # the schema refuses it
+        node[key] = node.get(key) or {}
+        node = node[key]
+    node[name] = value
+
+
+def _value(plain: dict[str, Any], key: str) -> Any:
+    """Before the schema has seen it, a section may be anything."""
+    section, _, name = key.partition(".")
+    return plain[section].get(name) if isinstance(plain.get(section), dict) else None
+
+
+def _without_secrets(tree: dict[str, Any], section: str = "") -> dict[str, Any]:
+    """With stand-ins in every `env`, and for `env.NAME` among a preset's overrides."""
+    shown = {}
+    for key, value in tree.items():
+        owner, _, name = f"{section}.{str(key).lstrip('+')}".rpartition(".")
+        if isinstance(value, dict) and key != "workload":  # whose keys are the user's arguments
+            value = _without_secrets(value, str(key))
+        elif owner.split(".")[-1] == "env":
+            value = secrets.hidden_data(name, value)
+        shown[key] = value
+    return shown
+
+
+def _of_presets(plain: dict[str, Any]) -> Overrides:
+    """The other keys that the xla options set. Text there is what would be typed after `key=`."""
+    _check_formats(_value(plain, "xla.options"))
+    found: list[Override] = []
+    for option in typed.build(XlaConfig, plain.get("xla"), "xla").options.values():
+        for name, value in option.overrides.items():
+            key = name.lstrip("+~")
+            if name.startswith("~"):
+                found.append(Override(key, None, "~"))
+            elif isinstance(value, str):
+                found += parse([f"++{key}={value}"])
+            else:
+                found += experiment.of_values({key: value}, file=None)
+    return tuple(found)
+
+
+def _check_formats(options: Any) -> None:
+    """Ahead of the schema, which would only complain of a newer format's keys."""
+    if not isinstance(options, dict):
+        return
+    for name, option in options.items():
+        if isinstance(option, dict) and option.get("format", PRESET_FORMAT) != PRESET_FORMAT:
+            raise UsageError(
+                f"xla={name} has format {option['format']}, and this jaxrig reads {PRESET_FORMAT}",
+                remedy=UPGRADE,
+            )
+
+
+def _implied(plain: dict[str, Any], given: tuple[str, ...], as_typed: tuple[str, ...]) -> Overrides:
+    """What one key means for another."""
+    words = []
+    if _value(plain, "lora.rank") and "train.learning_rate" not in given:
+        words.append(f"train.learning_rate={LoraConfig.default_rate}")
+    if _value(plain, "train.epochs") and "train.steps" in as_typed:
+        if "train.epochs" in as_typed:
+            raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")
+        words.append("train.epochs=null")  # they came from a file
+    return parse(words)

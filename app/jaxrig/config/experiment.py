@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxrig.config import groups, secrets, user_yaml
 from jaxrig.config.overrides import Filed, Override, Overrides, escaped, merged, spelt
-from jaxrig.config.preset_source import check_includes
+from jaxrig.config.user_yaml import check_includes
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, closest
 

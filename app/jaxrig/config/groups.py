@@ -129,7 +129,7 @@ def _keys_of(name: str, prefix: str = "") -> Iterator[Key]:
 def keys() -> dict[str, Key]:
     """Those of config.yaml, and those that only the options of a group set."""
     found = {key.name: key for key in _keys_of("config")}
-    for group in ("model", "precision", "parallel", "workload"):
+    for group in ("gpu", "model", "precision", "parallel", "workload"):
         for option in options(group, packaged_dir()):
             if (group, option) == ("model", "auto"):  # a table of options, and no option
                 continue

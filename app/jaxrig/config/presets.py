@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from jaxrig.config import groups, secrets
-from jaxrig.config.compose import PRESET_FORMAT
 from jaxrig.config.overrides import Override, escaped
-from jaxrig.config.schema import Config
+from jaxrig.config.schema import PRESET_FORMAT, Config
 from jaxrig.hardware.inventory import Shape
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError

@@ -1,11 +1,25 @@
-"""The types and limits of every config key. Defaults and meanings are in conf/config.yaml."""
+"""The types and limits of every config key. Defaults and meanings are in conf/."""
 
 import re
 from dataclasses import asdict, dataclass, field
 from datetime import date
-from typing import Any
+from typing import Annotated, Any
 
-from jaxrig.config.bounds import at_least, at_most, one_of
+from annotated_types import Ge, Gt, Le, Lt
+
+from jaxrig.config.typed import (
+    LIST,
+    PAIRS,
+    Count,
+    Integer,
+    Number,
+    Pairs,
+    Read,
+    Real,
+    Section,
+    Whole,
+    one_of,
+)
 from jaxrig.llama.config import LoraConfig, ModelConfig
 from jaxrig.util.errors import UsageError
 from jaxrig.util.paths import refuse_url
@@ -47,50 +61,67 @@ MOST_DEVICES_PER_HOST = 256
 MOST_DEVICES = 65536
 _MOST_EPOCHS = 10**9
 _LONGEST_SAVE_SECONDS = 7 * 24 * 3600
+PRESET_FORMAT = 1
+
+
+def _day(value: Any) -> Any:
+    try:
+        date.fromisoformat(str(value))
+    except ValueError:
+        raise ValueError("write it as 2026-01-31") from None
+    return value
+
+
+def _option_name(value: Any) -> Any:
+    if not re.fullmatch(r"[A-Za-z]\w*", str(value), re.ASCII):
+        raise ValueError("use a letter, then letters, digits and _")
+    return value
+
+
+_Dtype = Annotated[str, one_of(*COMPUTE_PRECISIONS)]
+_Seconds = Annotated[Real, Ge(1)]
+_PerHost = Annotated[Count, Le(MOST_DEVICES_PER_HOST)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
+class Rule(Section):
     """Settings that apply when every fact under `when` has one of the listed values."""
 
-    when: dict[str, Any] = field(default_factory=dict)
+    when: Pairs = field(default_factory=dict)
     why: str = ""
-    flags: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, Any] = field(default_factory=dict)
+    flags: Pairs = field(default_factory=dict)
+    env: Pairs = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Option:
-    """One file of the `xla` or `nccl` group."""
+class Option(Section):
+    """One file of the `xla` or `nccl` group. It may leave out any of these."""
 
-    flags: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, Any] = field(default_factory=dict)
-    rules: dict[str, Rule] = field(default_factory=dict)
+    flags: Pairs = field(default_factory=dict)
+    env: Pairs = field(default_factory=dict)
+    rules: Annotated[dict[str, Rule], PAIRS] = field(default_factory=dict)
     gpu_tuning: bool = True  # false drops the gpu group's flags and variables
     unroll: bool = False  # true unrolls the built-in model's layers where they fit
-    overrides: dict[str, Any] = field(default_factory=dict)  # other config keys, in a preset
-    format: int = 1
-    tuned: dict[str, Any] = field(default_factory=dict)  # where `jaxrig tune` found it
+    overrides: Pairs = field(default_factory=dict)  # other config keys, in a preset
+    format: Count = PRESET_FORMAT
+    tuned: Pairs = field(default_factory=dict)  # where `jaxrig tune` found it
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuConfig:
+class GpuConfig(Section):
     name: str
     precision: str
     flash_attention: bool
-    tuning_seq_len: int = 1024  # train.seq_len for a pretrained model
-    flags: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, Any] = field(default_factory=dict)
+    tuning_seq_len: Count
+    flags: Pairs
+    env: Pairs
 
 
 @dataclass(frozen=True, kw_only=True)
-class XlaConfig:
-    options: dict[str, Option]
-    flags: dict[str, Any]
-    layer_parameters: int | None
-
-    def __post_init__(self) -> None:
-        at_least(1, "xla", self, "layer_parameters")
+class XlaConfig(Section):
+    options: Annotated[dict[str, Option], PAIRS]
+    flags: Pairs
+    layer_parameters: Count | None
 
     @property
     def unroll(self) -> bool:
@@ -98,21 +129,22 @@ class XlaConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NcclConfig:
-    options: dict[str, Option]
+class NcclConfig(Section):
+    options: Annotated[dict[str, Option], PAIRS]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrecisionConfig:
-    name: str
-    reduce: str
+class PrecisionConfig(Section):
+    name: _Dtype
+    reduce: _Dtype
+    # Only precision=fp8 sets these two.
     matmul: str | None = None  # of the layers' matmuls, where it is not `name`
-    flags: dict[str, Any] = field(default_factory=dict)  # the XLA flags that it needs
+    flags: Pairs = field(default_factory=dict)  # the XLA flags that it needs
 
     def __post_init__(self) -> None:
-        one_of("precision.name", self.name, *COMPUTE_PRECISIONS)
-        one_of("precision.reduce", self.reduce, *COMPUTE_PRECISIONS)
-        one_of("precision.matmul", self.matmuls, self.name, "fp8")
+        if self.matmuls not in (self.name, "fp8"):
+            remedy = f"use one of {self.name}, fp8"
+            raise UsageError(f"precision.matmul is {self.matmul!r}", remedy=remedy)
 
     @property
     def matmuls(self) -> str:
@@ -129,96 +161,74 @@ class PrecisionConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelConfig:
-    fill: str
-    dp: int | None
-    fsdp: int | None
-    tp: int | None
-    pp: int | None
-    microbatches: int | None
-    cp: int | None = None
-
-    def __post_init__(self) -> None:
-        one_of("parallel.fill", self.fill, "auto", "hsdp", *AXES)
-        at_least(1, "parallel", self, *AXES, "microbatches", "cp")
+class ParallelConfig(Section):
+    fill: Annotated[str, one_of("auto", "hsdp", *AXES)]
+    dp: Count | None
+    fsdp: Count | None
+    tp: Count | None
+    pp: Count | None
+    microbatches: Count | None
+    cp: Count | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class LaunchConfig:
-    mode: str
-    processes: int | None
-    nodes: int | None
-    node_rank: int | None
+class LaunchConfig(Section):
+    mode: Annotated[str, one_of("auto", "per_gpu", "per_node")]
+    processes: _PerHost | None
+    nodes: Annotated[Count, Le(MOST_HOSTS)] | None
+    node_rank: Whole | None
     coordinator: str | None
-    scheduler: str
-    restarts: int
-    join_seconds: float
-    stall_seconds: float
-    exit_seconds: float
-    stop_seconds: float
-    host_seconds: float
+    scheduler: Annotated[str, one_of("auto", "none")]
+    restarts: Whole
+    join_seconds: _Seconds
+    stall_seconds: Number
+    exit_seconds: Number
+    stop_seconds: Number
+    host_seconds: Annotated[Real, Ge(3)]
     bind_cpus: bool
     compile_cache: bool
-    output: str = "all"
-
-    def __post_init__(self) -> None:
-        one_of("launch.mode", self.mode, "auto", "per_gpu", "per_node")
-        one_of("launch.output", self.output, "all", "first")
-        one_of("launch.scheduler", self.scheduler, "auto", "none")
-        at_least(1, "launch", self, "processes", "nodes", "join_seconds")
-        at_most(MOST_DEVICES_PER_HOST, "launch", self, "processes")
-        at_most(MOST_HOSTS, "launch", self, "nodes")
-        at_least(3, "launch", self, "host_seconds")
-        at_least(0, "launch", self, "node_rank", "restarts")
-        at_least(0, "launch", self, "stall_seconds", "exit_seconds", "stop_seconds")
+    output: Annotated[str, one_of("all", "first")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    steps: int
-    batch_per_device: int
-    seq_len: int
-    seed: int
-    learning_rate: float
-    warmup_steps: int
-    decay_steps: int | None
-    weight_decay: float
-    clip_norm: float
-    eval_every: int | None = None
-    eval_sequences: int = 64
-    accumulate: int = 1
-    global_batch: int | None = None
-    epochs: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.epochs is not None and not 0 < self.epochs <= _MOST_EPOCHS:
-            raise UsageError(
-                f"train.epochs is {self.epochs}", remedy="give a number above 0, such as 2 or 0.5"
-            )
-        at_least(1, "train", self, "steps", "batch_per_device", "seq_len", "decay_steps")
-        at_least(0, "train", self, "eval_every")
-        at_least(1, "train", self, "eval_sequences", "accumulate", "global_batch")
-        at_least(0, "train", self, "seed", "learning_rate", "warmup_steps")
-        at_least(0, "train", self, "weight_decay", "clip_norm")
+class TrainConfig(Section):
+    steps: Count
+    batch_per_device: Count
+    seq_len: Count
+    seed: Whole
+    learning_rate: Number
+    warmup_steps: Whole
+    decay_steps: Count | None
+    weight_decay: Number
+    clip_norm: Number
+    eval_every: Whole | None
+    eval_sequences: Count
+    accumulate: Count
+    global_batch: Count | None
+    epochs: Annotated[Real, Gt(0), Le(_MOST_EPOCHS)] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
+class DataConfig(Section):
     path: str | None
     synthetic: bool
-    dtype: str
-    tokenizer: str | None = None
-    field: str | None = None
-    validation: str | None = None
-    held_out: float | None = None
-    order: str | None = None
-    loss: str | None = None
-    chat_template: str | None = None
-    isolate: bool | None = None
-    conversations: bool = False
-    split: str | None = None
-    date: str | None = None
-    most_left_out: float = 0.05
+    dtype: Annotated[str, one_of("auto", "uint8", "uint16", "uint32", "int32", "int64")]
+    tokenizer: str | None
+    field: str | None
+    validation: str | None
+    held_out: Annotated[Number, Le(0.5)] | None
+    order: Annotated[str, one_of("shuffled", "strided")] | None
+    loss: Annotated[str, one_of("answers", "all")] | None
+    chat_template: str | None
+    isolate: bool | None
+    conversations: bool
+    split: Annotated[str, one_of("content", "end")] | None
+    date: Annotated[str, Read(_day)] | None
+    most_left_out: Annotated[Number, Le(1)]
+
+    def __post_init__(self) -> None:
+        if self.path is not None and self.synthetic:
+            raise UsageError("data.path and data.synthetic are both set", remedy="keep one")
 
     @property
     def isolates(self) -> bool:
@@ -228,68 +238,38 @@ class DataConfig:
     def ordering(self) -> str:
         return self.order or "shuffled"
 
-    def __post_init__(self) -> None:
-        one_of("data.loss", self.loss or "all", "answers", "all")
-        one_of("data.order", self.ordering, "shuffled", "strided")
-        one_of("data.split", self.split or "content", "content", "end")
-        at_least(0, "data", self, "most_left_out")
-        at_most(1, "data", self, "most_left_out")
-        try:
-            if self.date is not None:
-                date.fromisoformat(self.date)
-        except ValueError:
-            raise UsageError(
-                f"data.date is {self.date!r}", remedy="write it as 2026-01-31"
-            ) from None
-        one_of("data.dtype", self.dtype, "auto", "uint8", "uint16", "uint32", "int32", "int64")
-        if self.path is not None and self.synthetic:
-            raise UsageError("data.path and data.synthetic are both set", remedy="keep one")
-        if self.held_out is not None and not 0 <= self.held_out <= 0.5:
-            raise UsageError(
-                f"data.held_out is {self.held_out}", remedy="give a share from 0 to 0.5, as in 0.01"
-            )
-
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointConfig:
+class CheckpointConfig(Section):
     dir: str | None
-    every: int
-    keep: int
-    timeout_seconds: int = 1200
-    save: bool | None = None
+    every: Count
+    keep: Count
+    timeout_seconds: Annotated[Count, Le(_LONGEST_SAVE_SECONDS)]
+    save: bool | None
 
     def __post_init__(self) -> None:
         if self.save is False and self.dir is not None:
             raise UsageError(
                 "checkpoint.dir is set, and checkpoint.save is false", remedy="keep one"
             )
-        at_least(1, "checkpoint", self, "every", "keep", "timeout_seconds")
-        at_most(_LONGEST_SAVE_SECONDS, "checkpoint", self, "timeout_seconds")
         refuse_url(self.dir or "", "checkpoint.dir")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig:
-    dir: str | None = None
-    dtype: str = "fp32"
-    adapter: bool = False
-    step: int | None = None
-
-    def __post_init__(self) -> None:
-        at_least(1, "export", self, "step")
-        one_of("export.dtype", self.dtype, *COMPUTE_PRECISIONS)
+class ExportConfig(Section):
+    dir: str | None
+    dtype: _Dtype
+    adapter: bool
+    step: Count | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewriteConfig:
-    bf16: bool = False
-    flash: bool = False
-    data_parallel: bool = False
-    min_flops: float = 1e8
-    exclude: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        at_least(0, "rewrite", self, "min_flops")
+class RewriteConfig(Section):
+    bf16: bool
+    flash: bool
+    data_parallel: bool
+    min_flops: Number
+    exclude: Annotated[tuple[str, ...], LIST]
 
     @property
     def edits_loss(self) -> bool:
@@ -297,69 +277,47 @@ class RewriteConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetConfig:
+class TargetConfig(Section):
     gpu: str | None
-    count: int | None
-    per_host: int
-    function: str | None = None
-    ceilings: str | None = None
-    host_gib: float | None = None
-
-    def __post_init__(self) -> None:
-        at_least(1, "target", self, "count", "per_host")
-        at_most(MOST_DEVICES, "target", self, "count")
-        at_most(MOST_DEVICES_PER_HOST, "target", self, "per_host")
-        at_least(0, "target", self, "host_gib")
+    count: Annotated[Count, Le(MOST_DEVICES)] | None
+    per_host: _PerHost
+    function: str | None
+    ceilings: str | None
+    host_gib: Number | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchConfig:
-    trials: int
-    steps: int
-    warmup: int
-    timeout_seconds: float
-    confidence: float
-    min_effect: float
+class BenchConfig(Section):
+    trials: Annotated[Integer, Ge(2)]
+    steps: Count
+    warmup: Whole
+    timeout_seconds: _Seconds
+    confidence: Annotated[Real, Ge(0.5), Lt(1)]
+    min_effect: Number
     step_pattern: str | None
     loss_pattern: str | None
     ceilings: bool
-    seconds: float | None = None
-    compiles: int = 2
-
-    def __post_init__(self) -> None:
-        at_least(2, "bench", self, "trials")
-        at_least(1, "bench", self, "steps", "timeout_seconds", "seconds", "compiles")
-        at_least(0, "bench", self, "warmup", "min_effect")
-        if not 0.5 <= self.confidence < 1:
-            raise UsageError(
-                f"bench.confidence is {self.confidence}", remedy="give a fraction such as 0.95"
-            )
+    seconds: _Seconds | None
+    compiles: Count
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneConfig:
-    name: str
-    seconds: float
+class TuneConfig(Section):
+    name: Annotated[str, Read(_option_name)]
+    seconds: _Seconds
     remat: bool
     layout: bool
 
-    def __post_init__(self) -> None:
-        at_least(1, "tune", self, "seconds")
-        if not re.fullmatch(r"[A-Za-z]\w*", self.name, re.ASCII):
-            raise UsageError(
-                f"tune.name is {self.name!r}", remedy="use a letter, then letters, digits and _"
-            )
-
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Section):
     gpu: GpuConfig
     xla: XlaConfig
     nccl: NcclConfig
     precision: PrecisionConfig
     model: ModelConfig
     parallel: ParallelConfig
-    workload: dict[str, Any]
+    workload: Pairs
     launch: LaunchConfig
     train: TrainConfig
     data: DataConfig
@@ -367,12 +325,12 @@ class Config:
     target: TargetConfig
     bench: BenchConfig
     tune: TuneConfig
-    env: dict[str, Any]
+    env: Pairs
     run_dir: str | None
     profile: bool
-    export: ExportConfig = ExportConfig()
-    rewrite: RewriteConfig = RewriteConfig()
-    lora: LoraConfig = field(default_factory=LoraConfig)
+    export: ExportConfig
+    rewrite: RewriteConfig
+    lora: LoraConfig
     # The keys that the user set, in any way. jaxrig may choose the others to suit the data.
     given: tuple[str, ...] = field(default=(), compare=False)
     typed: tuple[str, ...] = field(default=(), compare=False)  # of those, on the command line

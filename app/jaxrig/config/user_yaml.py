@@ -2,13 +2,23 @@
 
 YAML 1.1 retypes what looks like a number: 010 is 8, 1.10 is 1.1 and 1:30 is 90. So the values of
 variables, flags and paths stay as typed here, and elsewhere only plain decimals are numbers.
+
+Hydra reads the user's presets in the same way, through `PresetSource`.
+
+Aliases, files that include each other twice over, and ${...} that refer to each other twice over
+double with each line. The libraries follow them to the end, so all three are counted first.
 """
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
 
 from jaxrig.config.overrides import MOST_NESTING, TEXT_KEYS, spelt
 from jaxrig.util.errors import UsageError
@@ -18,9 +28,11 @@ from jaxrig.util.text import decode
 MOST_VALUES = 10_000
 MOST_BYTES = 2**20
 MOST_REFERENCES = 1000  # ${...}, each counted as often as it is reached
+MOST_INCLUDES = 256  # files behind one option, each counted as often as it is included
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^${}:,\s]*)")
 _WHOLE = re.compile(r"[-+]?(0|[1-9][\d_]{0,99})")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
@@ -151,3 +163,109 @@ def load(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict | None):
         raise UsageError(f"{path} holds no settings", remedy="give it `name: value` pairs")
     return data or {}
+
+
+def _included(path: Path, root: Path, defaults: Any) -> Iterator[Path]:
+    """The files that a `defaults` list names, in any of Hydra's spellings."""
+    for entry in defaults if isinstance(defaults, list) else []:
+        names = [str(entry).partition("@")[0]]
+        if isinstance(entry, dict):  # group: option, or group: [option, ...]
+            names = [
+                f"{group.rpartition(' ')[2].partition('@')[0]}/{option}"
+                for group, options in entry.items()
+                for option in (options if isinstance(options, list) else [options])
+            ]
+        for name in names:
+            folder = root if name.startswith("/") else path.parent
+            yield folder / f"{name.lstrip('/').removesuffix('.yaml')}.yaml"
+
+
+def check_includes(path: Path, chain: tuple[Path, ...], count: int) -> None:
+    """`chain` holds the files that led to this one, and `count` is how many were read."""
+    if path in chain:
+        raise UsageError(f"{path} includes itself", remedy="take it out of the defaults list")
+    if len(chain) >= MOST_NESTING or count > MOST_INCLUDES:
+        raise UsageError(
+            f"{chain[0]} includes more files than jaxrig's limit: "
+            f"{MOST_INCLUDES} in all, nested {MOST_NESTING} deep",
+            remedy="shorten the defaults lists",
+        )
+
+
+def _children(value: Any) -> dict[str, Any]:
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _values_in(data: Any) -> int:
+    return 1 + sum(map(_values_in, _children(data).values()))
+
+
+def _check_preset(path: Path, root: Path) -> None:
+    """Follow its `defaults` as Hydra will, but only count."""
+    contents: dict[Path, dict[str, Any]] = {}
+    pending: list[tuple[Path, tuple[Path, ...]]] = [(path.resolve(), ())]
+    files = values = 0
+    while pending:
+        file, chain = pending.pop()
+        files += 1
+        check_includes(file, chain, files)
+        if file not in contents:  # a packaged option is not here, and needs no check
+            contents[file] = load(file) if file.is_file() else {}
+        values += _values_in(contents[file])
+        if values > MOST_VALUES:
+            raise UsageError(
+                f"{path} and what it includes are past jaxrig's limit of {MOST_VALUES:,} values",
+                remedy="shorten the defaults lists",
+            )
+        for name in _included(file, root, contents[file].get("defaults")):
+            if name.stem != "_self_":
+                pending.append((name.resolve(), (*chain, file)))
+
+
+class PresetSource(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "presets"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        _check_preset(path, Path(self.path))
+        return ConfigResult(
+            config=OmegaConf.create(load(path)),
+            path=self.full_path(),
+            provider=self.provider,
+            header=self._get_header_dict(text_of(path)),
+        )
+
+
+def search_path(folders: list[Path]) -> str:
+    """The override that adds folders of presets to Hydra's search."""
+    Plugins.instance().register(PresetSource)
+    return "hydra.searchpath=" + spelt([f"{PresetSource.scheme()}://{each}" for each in folders])
+
+
+def check_references(unresolved: dict[str, Any]) -> None:
+    """Follow each ${key} as OmegaConf will, but only count."""
+    pending: list[tuple[tuple[str, ...], Any]] = [((), unresolved)]
+    references = size = 0
+    while pending:
+        keys, value = pending.pop()
+        pending += [((*keys, key), item) for key, item in _children(value).items()]
+        size += len(value) if isinstance(value, str) else 16
+        found = _REFERENCE.findall(value) if isinstance(value, str) else []
+        references += len(found)
+        if references > MOST_REFERENCES or size > 2 * MOST_BYTES:
+            raise UsageError(
+                f"{'.'.join(keys)} refers to itself, or takes the config past jaxrig's limit of "
+                f"{MOST_REFERENCES:,} references and 2 MiB",
+                remedy="use fewer ${...}",
+            )
+        for dots, name in found:
+            start = keys[: -len(dots)] if dots else ()
+            target_keys = (*start, *re.findall(r"[^.\[\]]+", name))
+            target: Any = unresolved if name else None
+            for key in target_keys:
+                target = _children(target).get(key)
+            pending.append((target_keys, target))

@@ -1,31 +1,31 @@
 """The built-in model's config: its architecture, its parameters, how it is executed, and LoRA.
 
-The table of the built-in model's parameters. Sizes, sharding, loading and export all read it.
-
-A Hugging Face Llama differs in three ways only: the names, our layers being stacked along a first
-axis, and a linear's matrix being [inputs, outputs] here and [outputs, inputs] there.
+Sizes, sharding, loading and export all read the one table of `parameters`. A Hugging Face Llama
+differs in three ways only: the names, our layers being stacked along a first axis, and a linear's
+matrix being [inputs, outputs] here and [outputs, inputs] there.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
-from jaxrig.config.bounds import at_least, at_most, one_of
+from annotated_types import Ge, Gt, Le
+
+from jaxrig.config.typed import LIST, Count, Number, Real, Section, one_of
 from jaxrig.util.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeScaling:
+class RopeScaling(Section):
     """Llama 3.1's stretch of the slow rotations. The names are those of its config.json."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+    factor: Annotated[Real, Ge(1)]
+    low_freq_factor: Number
+    high_freq_factor: Number
+    original_max_position_embeddings: Count
 
     def __post_init__(self) -> None:
-        at_least(1, "model.rope_scaling", self, "factor", "original_max_position_embeddings")
         if not 0 < self.low_freq_factor < self.high_freq_factor:
             raise UsageError(
                 "model.rope_scaling has its frequency factors in the wrong order",
@@ -34,26 +34,24 @@ class RopeScaling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    vocab: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    rope_theta: float
-    head_dim: int | None = None
+class Architecture(Section):
+    vocab: Count
+    width: Count
+    layers: Count
+    heads: Count
+    kv_heads: Count
+    mlp_width: Count
+    rope_theta: Annotated[Real, Ge(1)]
+    # The values below are what a checkpoint means by not naming the key.
+    head_dim: Count | None = None
     tied: bool = False
-    norm_epsilon: float = 1e-5
+    norm_epsilon: Number = 1e-5
     rope_scaling: RopeScaling | None = None
     qkv_bias: bool = False
     qk_norm: bool = False
-    window: int | None = None
+    window: Count | None = None
 
     def __post_init__(self) -> None:
-        sizes = ("vocab", "width", "layers", "heads", "kv_heads", "mlp_width", "head_dim", "window")
-        at_least(1, "model", self, *sizes, "rope_theta")
-        at_least(0, "model", self, "norm_epsilon")
         if self.head_dim is not None and self.head_dim % 2:
             raise UsageError(
                 f"model.head_dim={self.head_dim} is odd", remedy="RoPE turns pairs: make it even"
@@ -175,32 +173,27 @@ REMAT_SETS = {"none": KEEPABLE, "matmuls": KEEPABLE, "attention": ("attention",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Execution:
+class Execution(Section):
     """What decides only speed and memory, so that a run may resume with other values."""
 
-    remat: str
-    attention: str
-    unroll: int | None
-    keep: tuple[str, ...] | None = None
-    gather_once: bool | None = None
-    cpu_kernels: bool = True
-    loss_chunks: int | None = None
-    reduce_once: bool | None = None
+    remat: Annotated[str, one_of("auto", *REMAT_SETS)]
+    attention: Annotated[str, one_of("auto", "cudnn", "xla")]
+    unroll: Count | None
+    keep: Annotated[tuple[Annotated[str, one_of(*KEEPABLE)], ...], LIST] | None
+    gather_once: bool | None
+    cpu_kernels: bool
+    loss_chunks: Count | None
+    reduce_once: bool | None
 
     def __post_init__(self) -> None:
-        at_least(1, "model", self, "unroll", "loss_chunks")
-        one_of("model.remat", self.remat, "auto", *REMAT_SETS)
-        one_of("model.attention", self.attention, "auto", "cudnn", "xla")
         if self.reduce_once and self.gather_once is False:
             raise UsageError(
                 "model.reduce_once=true needs whole weights, and model.gather_once is false",
                 remedy="set model.gather_once=true",
             )
-        if self.keep is None:
+        if self.keep is None or self.remat == "auto":
             return
-        for name in self.keep:
-            one_of("an entry of model.keep", name, *KEEPABLE)
-        if self.remat != "auto" and set(self.keep) != set(REMAT_SETS[self.remat]):
+        if set(self.keep) != set(REMAT_SETS[self.remat]):
             raise UsageError(
                 f"model.keep=[{','.join(self.keep)}] and model.remat={self.remat} disagree",
                 remedy="set model.remat=auto, or model.keep=null",
@@ -225,7 +218,7 @@ NOT_ARCHITECTURE = ("name", "pretrained", *(field.name for field in fields(Execu
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Execution, Architecture):
     name: str
-    pretrained: str | None = None
+    pretrained: str | None
 
     def __post_init__(self) -> None:
         Architecture.__post_init__(self)
@@ -257,24 +250,17 @@ _MOST_RANK = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraConfig:
+class LoraConfig(Section):
     default_rate = 2e-4  # ten times a full fine-tuning's, since B starts at zero
 
-    rank: int | None = None
-    alpha: float | None = None
-    targets: tuple[str, ...] | None = None
-    base: str | None = None
+    rank: Annotated[Count, Le(_MOST_RANK)] | None = None
+    alpha: Annotated[Real, Gt(0)] | None = None
+    targets: Annotated[tuple[Annotated[str, one_of(*TARGETS, _ALL)], ...], LIST] | None = None
+    base: Annotated[str, one_of(*BASE_BYTES)] | None = None
 
     def __post_init__(self) -> None:
-        at_least(1, "lora", self, "rank")
-        at_most(_MOST_RANK, "lora", self, "rank")
-        one_of("lora.base", self.base or "bf16", *BASE_BYTES)
-        for name in self.targets or ():
-            one_of("an entry of lora.targets", name, *TARGETS, _ALL)
         if self.targets == ():
             raise UsageError("lora.targets is empty", remedy="name some, as in [q_proj,v_proj]")
-        if self.alpha is not None and not self.alpha > 0:
-            raise UsageError(f"lora.alpha is {self.alpha}", remedy="give a number above 0")
         given = [key for key in ("alpha", "targets", "base") if getattr(self, key) is not None]
         if given and self.rank is None:
             raise UsageError(
