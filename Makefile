@@ -47,7 +47,7 @@ pytest := $(VENV)/bin/python -m pytest
 pytest_pairs := $(pytest) -n 2 --dist loadfile --no-loadscope-reorder
 no_services := not docker and not scheduler
 
-.PHONY: help run export env doctor bench plan tune explain gpu-report bundle \
+.PHONY: help run export env doctor bench plan tune explain gpu-report bundle docs \
 	benchmark-recipes benchmark-rewrite benchmark-fine-tuning benchmark-calibration benchmark-peer \
 	test test-quick test-slow test-gpu test-docker test-schedulers lint
 
@@ -88,6 +88,11 @@ gpu-report: $(dev) $(cuda) ## measure this host's GPUs, part by part: ARGS=--par
 bundle: $(base) ## wheels in dist/bundle, for a host with JAX and no network
 	@rm -rf dist/bundle
 	@$(VENV)/bin/python deploy/bundle.py
+
+docs: $(base) $(cuda) ## write the reference of settings and the pictures anew
+	@$(VENV)/bin/python docs/tools/reference.py
+	@$(VENV)/bin/python docs/tools/architecture.py
+	@$(VENV)/bin/python docs/tools/plan_report.py
 
 test: $(dev) $(cuda) ## the tests that need no GPU, Docker or scheduler, but for the slow ones
 	$(pytest_pairs) -m 'not slow and $(no_services)' $(value ARGS)
