@@ -8,8 +8,8 @@ from jaxrig.bench.folders import open_folder
 from jaxrig.bench.trials import enter
 from jaxrig.config import arms, presets, secrets
 from jaxrig.config.overrides import command_line, parse
-from jaxrig.job.fingerprint import fingerprint
 from jaxrig.job.prepare import prepare
+from jaxrig.job.ranks import fingerprint
 from jaxrig.job.site import survey
 from support import config_of, job_on
 

@@ -9,7 +9,7 @@ from typing import Any
 from jaxrig.cluster.peers import agree
 from jaxrig.config import layout
 from jaxrig.config.schema import Config
-from jaxrig.job.fingerprint import fingerprint
+from jaxrig.job.ranks import fingerprint
 from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.train import checkpoint_folder

@@ -7,8 +7,7 @@ from jaxrig.cluster import rendezvous
 from jaxrig.cluster.launchers import LOOPBACK
 from jaxrig.cluster.peers import agree
 from jaxrig.job import files
-from jaxrig.job.fingerprint import fingerprint
-from jaxrig.job.ranks import rank_environ, rank_specs
+from jaxrig.job.ranks import fingerprint, rank_environ, rank_specs
 from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.launch.failure import Failure

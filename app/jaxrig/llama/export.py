@@ -20,7 +20,7 @@ import tensorstore
 
 from jaxrig import migrations
 from jaxrig.config.schema import PRECISIONS, Config
-from jaxrig.llama import config_json, description, export_folder, export_tokenizer, peft
+from jaxrig.llama import config_json, description, export_folder, peft
 from jaxrig.llama.config import LoraConfig, ModelConfig, Parameter, adapters, parameters
 from jaxrig.llama.export_folder import Destination
 from jaxrig.llama.pretrained import INDEX, WEIGHTS, digest_of
@@ -224,7 +224,7 @@ def _export_step(
     where.check(partial(_remake, config, model, where))
     with export_folder.scratch(where.out) as ready:
         _describe(config, model, path, ready)
-        export_tokenizer.pin(ready, source)
+        description.pin_tokenizer(ready, source)
         where.refuse_in_the_way(os.listdir(ready))
         _write_model(config, model, path, record, ready)
         where.move_in(ready, step)
