@@ -143,18 +143,35 @@ def fit(config: Config, devices: int, per_host: int, misfit: FindMisfit) -> Para
     )
 
 
+class Layout(NamedTuple):
+    """The sizes of a settled config."""
+
+    dp: int
+    fsdp: int
+    tp: int
+    pp: int
+    cp: int
+    microbatches: int
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.fsdp * self.tp * self.pp * self.cp
+
+
+def of(config: Config) -> Layout:
+    return Layout(*(getattr(config.parallel, name) for name in Layout._fields))
+
+
 def axis_sizes(parallel: ParallelConfig) -> dict[str, int]:
-    """Of a resolved layout's mesh."""
+    """Of a settled layout's mesh."""
     sizes = {axis: getattr(parallel, axis) for axis in AXES}
-    if sizes["fsdp"] and parallel.cp:
-        sizes["fsdp"] *= parallel.cp
+    sizes["fsdp"] *= parallel.cp
     return sizes
 
 
 def microbatch_rows(config: Config) -> int:
     """Of all devices. Those that share their sequences bring one device's number of them."""
-    devices = math.prod(axis_sizes(config.parallel).values())
-    return config.train.batch_per_device * devices // (config.parallel.cp or 1)
+    return config.train.batch_per_device * of(config).devices // of(config).cp
 
 
 def global_rows(config: Config) -> int:
@@ -197,5 +214,5 @@ def settled(config: Config, devices: Devices, misfit: FindMisfit = splits_any_wa
 
 
 def describe(parallel: ParallelConfig) -> str:
-    sizes = {axis: getattr(parallel, axis) or 1 for axis in (*AXES, "cp")}
+    sizes = {axis: getattr(parallel, axis) for axis in (*AXES, "cp")}
     return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"

@@ -40,8 +40,6 @@ class Site:
         """A generation was asked for on a machine without a GPU."""
         return self.generation != "cpu" and not self.inventory.gpus
 
-    imagined = gpus_absent  # its name in the first release
-
     @property
     def leads(self) -> bool:
         """Whether this launcher writes the results."""

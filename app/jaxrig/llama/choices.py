@@ -27,10 +27,6 @@ _CHUNK_TOKENS = 4096  # enough for the head's matmuls to run at their full rate
 _GROWTH_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
-def _devices(config: Config) -> int:
-    return math.prod(layout.axis_sizes(config.parallel).values())
-
-
 def _with_model(config: Config, **choice: Any) -> Config:
     return replace(config, model=replace(config.model, **choice))
 
@@ -109,10 +105,8 @@ def _budget(config: Config, device: Devices) -> float:
 
 def _own_tokens(config: Config) -> int:
     """Of each sequence, at one device's head."""
-    parallel = config.parallel
-    return config.train.seq_len // math.prod(
-        n or 1 for n in (parallel.cp, parallel.tp, parallel.pp)
-    )
+    sizes = layout.of(config)
+    return config.train.seq_len // (sizes.cp * sizes.tp * sizes.pp)
 
 
 def _chunked(config: Config) -> Config:
@@ -243,7 +237,7 @@ def _with_gather_once(config: Config, device: Devices) -> Config:
 
 def _other_layout(config: Config, fits: Callable[[Config], bool]) -> str | None:
     """The fewest devices on which the model fits, fully sharded and keeping nothing."""
-    parallel, devices = config.parallel, _devices(config)
+    parallel, devices = config.parallel, layout.of(config).devices
     for factor in _GROWTH_FACTORS:
         count = devices * factor
         for cp in layout.divisors(math.gcd(count, config.model.heads, config.train.seq_len)):
@@ -305,7 +299,7 @@ def ways_to_fit(config: Config, peak_bytes: int, limit_bytes: float) -> list[str
 
     keep = next((keep_override(c.model) for c in _keep_choices(config) if fits(c)), None)
     ways = [keep, _smaller_microbatch(config, fits), _other_layout(config, fits)]
-    if config.model.pretrained or config.lora.rank or _devices(config) == 1:
+    if config.model.pretrained or config.lora.rank or layout.of(config).devices == 1:
         ways.append(_with_lora(config, fits))
     return [way for way in ways if way] or ["a shorter train.seq_len, or a smaller model"]
 

@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrig.config import layout
 from jaxrig.config.schema import BATCH_AXES, COMPUTE_PRECISIONS, PRECISIONS, Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import fp8, kernels, memory, sharding
@@ -122,7 +123,7 @@ class Forward:
         self.fetch = partial(
             fetch, dtype=self.dtype, reduce_dtype=DTYPES[config.precision.reduce], gathered=gathered
         )
-        self.kernels, self.cp = kernels.choose(config), config.parallel.cp or 1
+        self.kernels, self.cp = kernels.choose(config), layout.of(config).cp
         if self.cp > 1:
             attention = sharding.across_devices(self.kernels.attention, sizes, self.cp)
             self.kernels = replace(self.kernels, attention=attention, sequence_parts=self.cp)
@@ -255,8 +256,7 @@ class Forward:
 
     def _pipeline(self, stage: Stage, x: jax.Array, packing: Packing) -> jax.Array:
         """GPipe: at tick t, stage s works on microbatch t - s. The backward pass runs it back."""
-        stages, microbatches = self.sizes["pp"], self.config.parallel.microbatches
-        assert microbatches is not None
+        stages, microbatches = self.sizes["pp"], layout.of(self.config).microbatches
         index = jax.lax.axis_index("pp")
         chain = [(source, source + 1) for source in range(stages - 1)]
 

@@ -16,7 +16,7 @@ NORM_COPIES = 4  # the two norms' inputs, in fp32
 
 def is_unrolled(config: Config) -> bool:
     """Whether no loop over the layers is left."""
-    return (config.model.unroll or 1) >= config.model.layers // (config.parallel.pp or 1)
+    return (config.model.unroll or 1) >= config.model.layers // layout.of(config).pp
 
 
 def keeps_all_matmuls(model: ModelConfig) -> bool:
@@ -38,19 +38,19 @@ def _whole_layer_width(config: Config) -> int:
     model = config.model
     matmuls = model.width + sum(kept_widths(model).values())
     scores = model.heads * config.train.seq_len if model.attention == "xla" else 0
-    mask = config.train.seq_len * (config.parallel.cp or 1) if config.data.isolates else 0
+    mask = config.train.seq_len * layout.of(config).cp if config.data.isolates else 0
     # Each matmul's output passes through about one elementwise function, whose output counts too.
     return 2 * matmuls + NORM_COPIES * model.width + SCORE_COPIES * scores + mask
 
 
 def tokens_per_device(config: Config) -> int:
     """Of a microbatch."""
-    return config.train.batch_per_device * config.train.seq_len // (config.parallel.cp or 1)
+    return config.train.batch_per_device * config.train.seq_len // layout.of(config).cp
 
 
 def _activation_bytes(config: Config) -> float:
     """What all layers keep, and the larger of what one layer and the head need while they work."""
-    model, stages = config.model, layout.axis_sizes(config.parallel)["pp"]
+    model, stages = config.model, layout.of(config).pp
     per_layer = model.width + sum(kept_widths(model)[name] for name in model.kept)
     if model.remat == "none":
         per_layer = _whole_layer_width(config)
@@ -59,7 +59,7 @@ def _activation_bytes(config: Config) -> float:
         inputs = 2 * model.width + model.query_width + model.mlp_width
         per_layer += inputs // config.precision.compute_bytes
     # A pipeline's stages also compute, and keep, while it fills and drains.
-    bubble = 1 + (stages - 1) / (config.parallel.microbatches or 1)
+    bubble = 1 + (stages - 1) / layout.of(config).microbatches
     logits_and_gradient = 2 * model.vocab / (model.loss_chunks or 1)
     working = max(_whole_layer_width(config) / stages, logits_and_gradient)
     tokens = tokens_per_device(config)
@@ -68,7 +68,7 @@ def _activation_bytes(config: Config) -> float:
 
 def _gathered_layers(config: Config) -> int:
     """How many layers' whole weights a device holds at its peak."""
-    stages = layout.axis_sizes(config.parallel)["pp"]
+    stages = layout.of(config).pp
     # Unrolled, XLA keeps a gathered weight for the backward pass instead of gathering it again.
     keeps_weights = stages > 1 or (is_unrolled(config) and keeps_all_matmuls(config.model))
     if keeps_weights or config.model.gather_once:

@@ -59,7 +59,7 @@ class Transformer:
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
-        self._cp = config.parallel.cp or 1
+        self._cp = layout.of(config).cp
         self._batch_spec = BATCH
         if self._cp > 1:  # `own_rows` goes on from there
             self._batch_spec = P("dp")

@@ -1,6 +1,5 @@
 """The child process of `describe`: `python -m jaxrig.train.inspector RESULT < question`."""
 
-import math
 import os
 import pickle
 import sys
@@ -33,7 +32,7 @@ def _of_class(config: Config) -> dict[str, Any]:
 
 
 def _of_instance(config: Config) -> dict[str, Any]:
-    jax.config.update("jax_num_cpu_devices", math.prod(layout.axis_sizes(config.parallel).values()))
+    jax.config.update("jax_num_cpu_devices", layout.of(config).devices)
     workload = protocol.build(config, protocol.make_mesh(config, jax.devices()))
     return {"layer_parameters": getattr(workload, "layer_parameters", None)}
 
