@@ -220,8 +220,10 @@ def test_a_nan_is_wrong_however_late_and_whatever_the_step(read, name):
     ],
 )
 def test_losses_against_the_control(got, wrong):
-    assert bool(losses.wrong_loss([[4.0, 3.0]] * 2, [[4.0, 3.0], got], 1e-3)) == wrong
+    control = Curve([4.0, 3.0])
+    assert bool(losses.check([control] * 2, [control, Curve(got)], 1e-3).fault) == wrong
 
 
 def test_an_unseeded_script_is_not_wrong_for_its_own_scatter():
-    assert losses.wrong_loss([[4.0, 3.0], [4.1, 3.1]], [[3.9, 3.2]], 1e-3) is None
+    control = [Curve([4.0, 3.0]), Curve([4.1, 3.1])]
+    assert losses.check(control, [Curve([3.9, 3.2])], 1e-3).fault is None

@@ -115,8 +115,3 @@ def check(control: Sequence[Curve], arm: Sequence[Curve], tolerance: float) -> C
                 fault = f"{_name(step)} is {losses[0]:.6g}, and the control's is {middle:.6g}"
                 return Check(f"{fault} (tolerance {tolerance:.1%})", compared=True)
     return Check(compared=compared)
-
-
-def wrong_loss(control: Sequence[Losses], arm: Sequence[Losses], tolerance: float) -> str | None:
-    """Why the arm computes something else, if it does, for trials with one loss a step."""
-    return check(list(map(Curve, control)), list(map(Curve, arm)), tolerance).fault

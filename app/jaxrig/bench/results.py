@@ -148,17 +148,6 @@ def _arm(control: Entry, arm: Entry, comparison: Comparison | None) -> ArmResult
     }
 
 
-def arms(
-    entrants: Sequence[Entrant],
-    trials: Sequence[Sequence[Trial]],
-    comparisons: Sequence[Comparison | None] | None = None,
-) -> list[ArmResult]:
-    """`comparisons` are those of each arm's last look. Without them, this is the only look."""
-    entries = list(zip(entrants, trials, strict=True))
-    judged = zip(entries, comparisons or judge(entrants, trials), strict=True)
-    return [_arm(entries[0], entry, comparison) for entry, comparison in judged]
-
-
 def _conclusion(results: Sequence[ArmResult]) -> tuple[str, ArmResult | None]:
     control = results[0]
     if control["verdict"] == "failed":
@@ -212,7 +201,10 @@ def bench(
     left_out: dict[str, str],
     comparisons: Sequence[Comparison | None] | None = None,
 ) -> BenchResult:
-    first, results = entrants[0], arms(entrants, trials, comparisons)
+    """`comparisons` are those of each arm's last look. Without them, this is the only look."""
+    first, entries = entrants[0], list(zip(entrants, trials, strict=True))
+    judged = zip(entries, comparisons or judge(entrants, trials), strict=True)
+    results = [_arm(entries[0], entry, comparison) for entry, comparison in judged]
     conclusion, winner = _conclusion(results)
     sample = next((trial for own in trials for trial in own if not trial.cause), Trial())
     return {

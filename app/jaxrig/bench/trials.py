@@ -358,9 +358,3 @@ class Rounds:
         elif trials_left:
             line += f"  ({trials_left} to go)"
         say(line)
-
-    def run_all(self, rounds: int) -> None:
-        for done in range(rounds):
-            racing = [index for index in range(len(self.entrants)) if not self.failed(index)]
-            for place, index in enumerate(self.order(racing), 1):
-                self.run(index, (rounds - done) * len(racing) - place)

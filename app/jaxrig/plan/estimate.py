@@ -83,7 +83,7 @@ class _Replay:
             self.now = until
 
     def _loop(self, loop: Loop) -> None:
-        trips = 1 if loop.trips is None else loop.trips
+        trips = loop.counted_trips
         replayed = min(trips, _REPLAYED_TRIPS)
         if not replayed:
             return

@@ -16,7 +16,7 @@ _COLUMNS = ("name", "verdict", "step_seconds", "speedup", "compile_seconds", "pe
 def _show_arms(arms: list[ArmResult]) -> None:
     views.table(views.BENCH_HEADER, map(views.bench_row, arms))
     for arm in arms:
-        if remark := arm["cause"] or arm.get("note"):
+        if remark := arm["cause"] or arm["note"]:
             tell(f"{arm['name']}: {remark}")
 
 

@@ -14,7 +14,9 @@ def show(result: dict[str, Any]) -> None:
         tell(f"\n{arm['name']}")
         for label, text in views.plan_facts(arm):
             tell(textwrap.fill(f"  {label:<17}{text}", 100, subsequent_indent=" " * 19))
-        if (rows := views.collective_rows(arm)) and not arm["same_program_as"]:
+        if arm["error"] or arm["same_program_as"]:
+            continue
+        if rows := views.collective_rows(arm):
             tell()
             views.table(views.COLLECTIVE_HEADER, rows[:_MOST_ROWS])
             if len(rows) > _MOST_ROWS:

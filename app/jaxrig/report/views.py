@@ -51,7 +51,6 @@ MEMORY_HEADER = ("at the peak", "arrays", "name or shape", "kind")
 BENCH_HEADER = ("arm", "step", "speedup", "interval", "verdict", "compile", "warm-up", "peak")
 
 
-# A plan saved by an earlier release lacks the newer keys, so those are read with `get`.
 def _step(arm: Mapping[str, Any]) -> str:
     if arm["step_seconds"] is None:
         return f"over {units.seconds(arm['step_seconds_range'][0])}"
@@ -59,7 +58,7 @@ def _step(arm: Mapping[str, Any]) -> str:
 
 
 def _mfu(arm: Mapping[str, Any]) -> str:
-    if arm["mfu"] is None or not arm.get("mfu_precision"):
+    if arm["mfu"] is None:
         return units.percent(arm["mfu"])
     return f"{units.percent(arm['mfu'])} of {arm['mfu_precision']}"
 
@@ -97,7 +96,7 @@ def kernel_row(kernel: Mapping[str, Any]) -> list[str]:
 
 def memory_rows(arm: Mapping[str, Any]) -> list[list[str]]:
     kinds = {"arguments": "argument", "temporaries": "temporary (estimated)"}
-    rows = [(row, kind) for key, kind in kinds.items() for row in arm.get(key, [])]
+    rows = [(row, kind) for key, kind in kinds.items() for row in arm[key]]
     rows.sort(key=lambda pair: -pair[0]["bytes"])
     return [[units.size(row["bytes"]), str(row["count"]), row["label"], kind] for row, kind in rows]
 
@@ -107,8 +106,11 @@ def plan_row(arm: dict[str, Any]) -> list[str]:
         return [arm["name"], *["n/a"] * 6, "did not compile"]
     total = sum(c["times"] for c in arm["collectives"])
     hidden = sum(c["times"] for c in arm["collectives"] if c["overlapped"])
-    notes = [f"same program as {arm['same_program_as']}"] if arm["same_program_as"] else []
-    notes += ["unfused attention"] if arm["attention"] == "unfused" else []
+    notes = []
+    if arm["same_program_as"]:
+        notes.append(f"same program as {arm['same_program_as']}")
+    if arm["attention"] == "unfused":
+        notes.append("unfused attention")
     return [
         arm["name"],
         units.size(arm["peak_bytes"]),
@@ -126,11 +128,11 @@ def _target_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
     if arm["hosts"] > 1:
         target += f" on {arm['hosts']} hosts"
     program = [arm["workload"]]
-    if arm.get("function"):
+    if arm["function"]:
         program.append(f"function {arm['function']}")
     program += filter(None, (arm["precision"], arm["layout"]))
     choices = {"remat": arm["remat"], "unroll": arm["unroll"]}
-    for key, value in arm.get("choices", {}).items():
+    for key, value in arm["choices"].items():
         choices[key.partition(".")[2]] = value
     choices.pop("attention", None)  # it has a row of its own
     for name, value in choices.items():
@@ -147,12 +149,11 @@ def _memory_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
     )
     if not arm["fits"]:
         memory = f"does not fit: {memory}"
-    if "memory_bytes" in arm:
-        memory += f": {_memory_parts(arm)}"
-    if arm.get("held_bytes", 0) > 0.01 * arm["peak_bytes"]:
+    memory += f": {_memory_parts(arm)}"
+    if arm["held_bytes"] > 0.01 * arm["peak_bytes"]:
         memory += f". The script holds {units.size(arm['held_bytes'])} more, outside its step"
     facts = [("memory", memory)]
-    for name in arm.get("not_in_peak", []):
+    for name in arm["not_in_peak"]:
         facts.append(("not in the peak", f"{name}, whose size only a real GPU tells"))
     if arm["to_fit"]:
         facts.append(("should fit with", "; or ".join(arm["to_fit"]) + " (estimated)"))
@@ -160,8 +161,6 @@ def _memory_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _time_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
-    if "time_seconds" not in arm:
-        return []
     facts = [("estimated step", f"{step_range(arm)}: {time_parts(arm)}")]
     if arm["mfu"] is not None:
         peak = f"{units.number(arm['mfu_peak_tflops'])} TFLOP/s"
@@ -174,14 +173,14 @@ def _time_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
 def plan_facts(arm: dict[str, Any]) -> list[tuple[str, str]]:
     facts = _target_facts(arm)
     if arm["error"]:
-        return facts + [(key, arm[key]) for key in ("error", "remedy") if arm.get(key)]
+        return facts + [(key, arm[key]) for key in ("error", "remedy") if arm[key]]
     facts += _memory_facts(arm) + _time_facts(arm)
     matmuls = ", ".join(f"{count} {backend}" for backend, count in arm["matmuls"].items())
     if "triton" in arm["matmuls"]:
         matmuls += " (a real GPU's autotuner may move some to cuBLAS)"
     facts.append(("matmuls per step", matmuls or "none"))
     facts.append(("attention", arm["attention"] or "no fused kernel"))
-    if arm.get("rewrites"):
+    if arm["rewrites"]:
         facts.append(("rewrites", arm["rewrites"]["summary"]))
     if arm["run_time_only"]:
         settings = " ".join(f"{name}={value}" for name, value in arm["run_time_only"].items())
@@ -194,7 +193,7 @@ def collective_rows(arm: dict[str, Any]) -> list[list[str]]:
     """Like collectives share a row; the most traffic comes first."""
     total: Counter[tuple[str, str, int, int]] = Counter()
     hidden: Counter[tuple[str, str, int, int]] = Counter()
-    for c in arm.get("collectives", []):
+    for c in arm["collectives"]:
         key = (c["kind"], c["dtype"], c["bytes"], c["devices"])
         total[key] += c["times"]
         hidden[key] += c["times"] * c["overlapped"]
@@ -206,7 +205,7 @@ def collective_rows(arm: dict[str, Any]) -> list[list[str]]:
 
 def bench_row(arm: Mapping[str, Any]) -> list[str]:
     interval = arm["interval"] if arm["verdict"] != "control" else None
-    undecided = arm["verdict"] == "no_difference" and arm.get("decided") is False
+    undecided = arm["verdict"] == "no_difference" and not arm["decided"]
     return [
         arm["name"],
         units.seconds(arm["step_seconds"]),
