@@ -149,7 +149,7 @@ def test_names_and_values_stay_text_in_the_terminal_html_and_csv(cli):
 
 
 def test_a_cell_that_starts_like_a_formula_is_defused():
-    from jaxrig.report.bench_text import to_csv
+    from jaxrig.report.bench import to_csv
 
     arm = dict.fromkeys(("verdict", "step_seconds", "compile_seconds", "peak_bytes", "interval"))
     arm |= {"name": '=cmd|"x"', "cause": "@a", "speedup": -1.0, "env": {"XLA_FLAGS": "--xla_a=1"}}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrig.report.views import plan_facts
+from jaxrig.report.plan import plan_facts
 
 pytestmark = pytest.mark.compiler
 SCRIPT = Path(__file__).parent / "scripts/planted.py"

@@ -13,8 +13,7 @@ from jaxrig.job import record
 from jaxrig.job.resolve import Job
 from jaxrig.job.site import Site
 from jaxrig.launch import terminal
-from jaxrig.report import bench_text, page
-from jaxrig.report.bench_result import BenchResult
+from jaxrig.report.bench import BenchResult, page, to_csv
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say
 
@@ -140,8 +139,8 @@ def compare(site: Site, overrides: Overrides, script: tuple[str, ...]) -> BenchR
         [field.comparisons[arm] for arm in kept],
     )
     if site.leads:
-        paths.write_text(folder / "bench.csv", bench_text.to_csv(result))
-        paths.write_text(folder / "bench.html", page.bench(dict(result)))
+        paths.write_text(folder / "bench.csv", to_csv(result))
+        paths.write_text(folder / "bench.html", page(result))
         paths.write_json(folder / "bench.json", result)  # last: it marks the bench as finished
         say(f"page: {folder / 'bench.html'}")
     return result

@@ -12,7 +12,7 @@ from jaxrig.job.prepare import prepare
 from jaxrig.job.site import Site
 from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch, shared_run_dir
-from jaxrig.report.bench_result import CeilingsResult
+from jaxrig.report.bench import CeilingsResult
 from jaxrig.util import paths
 from jaxrig.util.errors import say, warn
 from jaxrig.util.versions import versions

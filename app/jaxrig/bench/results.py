@@ -11,7 +11,7 @@ from jaxrig.bench.trials import Entrant, Trial, schedule_of
 from jaxrig.config import secrets
 from jaxrig.config.overrides import command_line, without_baked
 from jaxrig.job import record
-from jaxrig.report.bench_result import ArmResult, BenchResult, Verdict
+from jaxrig.report.bench import ArmResult, BenchResult, Verdict
 from jaxrig.util.versions import versions
 
 BENCH_FORMAT = 1

@@ -11,7 +11,7 @@ from jaxrig.bench.statistics import Schedule
 from jaxrig.bench.trials import Entrant, Rounds, identity
 from jaxrig.cluster.peers import Peers
 from jaxrig.plan import planner
-from jaxrig.report.bench_result import BenchResult
+from jaxrig.report.bench import BenchResult
 from jaxrig.util.errors import say
 
 NOT_TRIED = "not tried within tune.seconds"

@@ -24,7 +24,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from jaxrig.config.schema import BenchConfig
-from jaxrig.report.bench_result import Verdict
+from jaxrig.report.bench import Verdict
 
 _WIDEST = 50.0  # a margin whose exponential is still a float
 

@@ -24,7 +24,7 @@ from jaxrig.launch import failure
 from jaxrig.launch.launcher import launch
 from jaxrig.launch.supervisor import Outcome
 from jaxrig.plan import hlo, planner
-from jaxrig.report.bench_result import TimedBy
+from jaxrig.report.bench import TimedBy
 from jaxrig.rewrite import record
 from jaxrig.util import paths, units
 from jaxrig.util.errors import UsageError, say, warn

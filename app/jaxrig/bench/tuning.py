@@ -22,8 +22,8 @@ from jaxrig.launch import terminal
 from jaxrig.launch.launcher import shared_run_dir
 from jaxrig.plan import planner
 from jaxrig.plan.result import Plan
-from jaxrig.report import views
-from jaxrig.report.bench_result import TuneResult
+from jaxrig.report.bench import TuneResult, measured_on
+from jaxrig.report.plan import PLAN_NOTICE
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say
 from jaxrig.util.versions import versions
@@ -138,7 +138,7 @@ def by_estimate(overrides: Overrides, script: tuple[str, ...]) -> TuneResult:
     costs = estimated_costs(plans)
     ranking = sorted(range(len(plans)), key=costs.__getitem__)
     ranked = [{k: v for k, v in plans[index].items() if k != "timelines"} for index in ranking]
-    result = _no_winner("estimated", views.PLAN_NOTICE, left_out, ranked)
+    result = _no_winner("estimated", PLAN_NOTICE, left_out, ranked)
     default, best = plans[0], ranking[0]
     if default["error"]:
         result["conclusion"] = f"The default cannot be planned: {default['error']}. {_NO_PRESET}"
@@ -184,7 +184,7 @@ def by_measuring(site: Site, overrides: Overrides, script: tuple[str, ...]) -> T
 
     hardware = record.hardware(site, stage)
     pair = confirmed["arms"] if confirmed else []
-    notice = views.measured_on({"hardware": hardware})
+    notice = measured_on({"hardware": hardware})
     result = _no_winner("measured", notice, left_out | search.fates, pair)
     result["hardware"] = hardware
     out_of_time = not confirmed if candidate else NOT_TRIED in search.fates.values()

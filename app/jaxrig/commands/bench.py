@@ -12,7 +12,7 @@ from jaxrig.job import files
 from jaxrig.job.site import Site, joined
 from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
-from jaxrig.report import bench_text
+from jaxrig.report.bench import show, show_ceilings, show_tune
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say
 
@@ -30,7 +30,7 @@ def _ceilings(site: Site, invocation: Invocation) -> int:
     result = machine.measure(site, invocation.overrides)
     if isinstance(result, int):
         return result
-    _show(result, invocation, bench_text.show_ceilings)
+    _show(result, invocation, show_ceilings)
     return 0
 
 
@@ -44,7 +44,7 @@ def main(invocation: Invocation) -> int:
             say("stopped; the same command goes on from the finished trials")
             return stop.code
         if site.leads:
-            _show(result, invocation, bench_text.show)
+            _show(result, invocation, show)
     return 0 if result["winner"] else 1
 
 
@@ -54,7 +54,7 @@ def _tune_by_estimate(invocation: Invocation) -> int:
     if named:
         files.claim_for_arms(own_run_dir(named, "tune"), "tune.json")
     result = tuning.by_estimate(invocation.overrides, invocation.script)
-    _show(result, invocation, bench_text.show_tune)
+    _show(result, invocation, show_tune)
     default = next(plan for plan in result["arms"] if plan["name"] == "default")
     return 0 if any(plan["fits"] for plan in result["arms"]) and not default["error"] else 1
 
@@ -69,6 +69,6 @@ def tune(invocation: Invocation) -> int:
             say("stopped")
             return stop.code
         if site.leads:
-            _show(result, invocation, bench_text.show_tune)
+            _show(result, invocation, show_tune)
     default_failed = result["arms"] and result["arms"][0]["verdict"] == "failed"
     return 1 if default_failed else 0

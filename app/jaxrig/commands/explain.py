@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxrig.commands.invocation import Invocation
 from jaxrig.job import files
-from jaxrig.report import explain_text
+from jaxrig.report.explain import page, show
 from jaxrig.trace import find
 from jaxrig.trace.checks import CUDA_GRAPHS
 from jaxrig.trace.explanation import Explanation, explain, scheduler_profile
@@ -33,7 +33,7 @@ def _write(result: Explanation, traces: Mapping[int, Path]) -> None:
     else:
         folder = paths.new_run_dir("explain")
     paths.write_json(folder / "explain.json", result)
-    paths.write_text(folder / "explain.html", explain_text.render(result))
+    paths.write_text(folder / "explain.html", page(result))
     say(f"page: {folder / 'explain.html'}")
     # The slowest rank waits least, so its collectives show their own times.
     measured = traces.get(result["slowest_rank"] or 0, first)
@@ -68,7 +68,7 @@ def after_run(run_dir: Path, started: float) -> None:
         warn(f"the trace cannot be explained: {error}")
         return
     print()
-    explain_text.show(result, _SUMMARY_KERNELS)
+    show(result, _SUMMARY_KERNELS)
     _save(result, traces)
 
 
@@ -79,6 +79,6 @@ def main(invocation: Invocation) -> int:
     if invocation.json:
         print(paths.to_json({key: value for key, value in result.items() if key != "timelines"}))
     else:
-        explain_text.show(result)
+        show(result)
     _save(result, traces)
     return 0

@@ -8,7 +8,7 @@ from jaxrig.hardware import cuda
 from jaxrig.job import files
 from jaxrig.launch.launcher import own_run_dir
 from jaxrig.plan import planner
-from jaxrig.report import page, plan_text
+from jaxrig.report.plan import page, show
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say, warn
 from jaxrig.util.versions import versions
@@ -42,7 +42,7 @@ def main(invocation: Invocation) -> int:
         "arms": plans,
     }
     paths.write_json(run_dir / "plan.json", result)
-    paths.write_text(run_dir / "plan.html", page.plan(result))
+    paths.write_text(run_dir / "plan.html", page(result))
     refused = all(plan["remedy"] for plan in plans)  # the fault is the script's, in every arm
     if invocation.json:
         brief = [
@@ -50,7 +50,7 @@ def main(invocation: Invocation) -> int:
         ]
         print(paths.to_json(result | {"arms": brief}))
     elif not refused:
-        plan_text.show(result)
+        show(result)
     if refused:
         raise UsageError(
             plans[0]["error"] or "", remedy=plans[0]["remedy"], log=str(run_dir / "arm-0.log")

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxrig.hardware import catalog
 from jaxrig.plan import estimate, hlo, operations
 from jaxrig.plan.rates import Rates
-from jaxrig.report import views
+from jaxrig.report import plan, views
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError
 
@@ -30,9 +30,9 @@ def main() -> None:
     partitions = re.search(r"num_partitions=(\d+)", text)
     schedule = operations.schedule(module, int(partitions[1]) if partitions else 1)
     rows = estimate.kernel_times(schedule, Rates(gpu, arguments.per_host))
-    views.table(views.KERNEL_HEADER, map(views.kernel_row, rows[: arguments.top]))
+    views.table(plan.KERNEL_HEADER, map(plan.kernel_row, rows[: arguments.top]))
     times = estimate.estimate(schedule, gpu, arguments.per_host)
-    print(f"Estimated for {gpu.name}: {views.step_range(times)}; {views.time_parts(times)}")
+    print(f"Estimated for {gpu.name}: {plan.step_range(times)}; {plan.time_parts(times)}")
     print(f"{units.seconds(times['slowed_seconds'])} of it is kernels slowed by collectives.")
 
 

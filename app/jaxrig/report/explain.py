@@ -1,11 +1,10 @@
 """The result of `jaxrig explain` in words and rows, for the terminal and for the page."""
 
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrig.report import page, views
+from jaxrig.report import views
 from jaxrig.util import units
 
 LABELS = {
@@ -106,7 +105,5 @@ def show(result: Result, kernels: int = 10) -> None:
     print(notice(result))
 
 
-def render(result: Mapping[str, Any]) -> str:
-    return page.render(
-        "explain.html", {**result, "arms": [], "versions": {}}, text=sys.modules[__name__]
-    )
+def page(result: Result) -> str:
+    return views.render("explain", result)
