@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.hardware.catalog import CATALOG
-from jaxrig.plan import estimate, hlo, memory, operations, reading
+from jaxrig.plan import estimate, hlo, memory, operations
 from jaxrig.plan.rates import Rates
 
 H100 = CATALOG["h100"]
@@ -59,7 +59,7 @@ def schedule(text):
     ("text", "hidden"), [(HIDDEN, True), (EXPOSED, False)], ids=["hidden", "exposed"]
 )
 def test_a_gather_beside_or_before_a_matmul(text, hidden):
-    facts = reading.read(schedule(text))
+    facts = estimate.read(schedule(text))
     (gather,) = facts["collectives"]
     assert (gather["bytes"], gather["times"], gather["overlapped"]) == (2**27, 10, hidden)
     assert (facts["matmuls"], facts["matmul_flops"]) == ({"triton": 10}, 20 * 4096 * 8192**2)
@@ -80,7 +80,7 @@ def test_a_gather_beside_or_before_a_matmul(text, hidden):
 
 def test_a_collective_marked_synchronous_is_exposed_wherever_its_done_stands():
     text = HIDDEN.replace("<=[8]", '<=[8], backend_config={"is_sync":true}')
-    assert not reading.read(schedule(text))["collectives"][0]["overlapped"]
+    assert not estimate.read(schedule(text))["collectives"][0]["overlapped"]
     assert estimate.estimate(schedule(text), H100, 8)["exposed_comm_seconds"] == pytest.approx(
         10 * GATHER_SECONDS
     )
@@ -104,7 +104,7 @@ def test_a_group_with_one_gpu_per_host_has_one_network_card():
 )
 def test_work_that_cannot_be_counted_leaves_only_a_lower_bound(old, new, named):
     program = schedule(HIDDEN.replace(old, new))
-    facts, times = reading.read(program), estimate.estimate(program, H100, 8)
+    facts, times = estimate.read(program), estimate.estimate(program, H100, 8)
     assert facts["uncounted"] == [named]
     assert any(named in caveat and "lower bound" in caveat for caveat in facts["caveats"])
     assert (times["step_seconds"], times["step_seconds_range"][1]) == (None, None)
@@ -129,7 +129,7 @@ def test_an_initializers_factorization_leaves_the_estimate(call):
     program = with_solver(call, 512)
     without = estimate.estimate(schedule(HIDDEN), H100, 8)["step_seconds"]
     assert estimate.estimate(program, H100, 8)["step_seconds"] == pytest.approx(without, rel=0.01)
-    (caveat,) = reading.read(program)["caveats"]
+    (caveat,) = estimate.read(program)["caveats"]
     assert "leaves out the arithmetic" in caveat
 
 
@@ -139,7 +139,7 @@ def test_an_initializers_factorization_leaves_the_estimate(call):
     ids=["large", "in the loop", "after the loop"],
 )
 def test_another_factorization_leaves_only_a_lower_bound(size, ahead_of):
-    assert reading.uncounted(with_solver(QR, size, ahead_of)) == ["cusolver_geqrf_ffi"]
+    assert estimate.uncounted(with_solver(QR, size, ahead_of)) == ["cusolver_geqrf_ffi"]
 
 
 def test_a_sort_is_priced_by_its_bytes():

@@ -1,4 +1,7 @@
-"""What the machine can do at best: matmuls, and collectives by size. Every result is checked."""
+"""What the ranks run to try the machine: its ceilings for `bench`, and its health for `doctor`.
+
+Every result is checked.
+"""
 
 import time
 from collections.abc import Callable
@@ -25,6 +28,8 @@ _COLLECTIVES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "all-gather": lambda x: jax.lax.all_gather(x, "all", tiled=True),
     "reduce-scatter": lambda x: jax.lax.psum_scatter(x, "all", tiled=True),
 }
+_ATTENTION_SHAPE = (1, 128, 2, 64)  # batch, tokens, heads, head width
+_ATTENTION_TOLERANCE = 0.05  # of the gradient's norm, in bf16
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
@@ -122,6 +127,31 @@ def measure(spec: RankSpec) -> None:
     channel.emit("result", matmuls=matmuls, collectives=collectives)
 
 
+def _gradient(x: jax.Array, implementation: Any) -> jax.Array:
+    """It takes both of cuDNN's kernels, the forward one and the backward."""
+    attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    return jax.vjp(lambda x: attend(x, x, x), x)[1](x)[0].astype(jnp.float32)
+
+
+def _attention_error(x: jax.Array) -> jax.Array:
+    expected = _gradient(x, "xla")
+    return jnp.linalg.norm(_gradient(x, "cudnn") - expected) / jnp.linalg.norm(expected)
+
+
+def _cudnn_fault() -> str | None:
+    x = np.random.default_rng(0).standard_normal(_ATTENTION_SHAPE).astype(jnp.bfloat16)
+    try:
+        error = float(jax.jit(_attention_error)(x))
+    except (RuntimeError, NotImplementedError) as failure:
+        return str(failure).strip().partition("\n")[0]
+    if error < _ATTENTION_TOLERANCE:
+        return None
+    return f"its attention is {error:.0%} off XLA's own"
+
+
 def check(spec: RankSpec) -> None:
-    """For `doctor`."""
+    """For `doctor`: an all-reduce, and cuDNN against XLA's own code."""
+    assert spec.config is not None
     channel.emit("result", **_collective("all-reduce", 2**20))
+    if abilities(spec.config.gpu.name).cudnn_attention:
+        channel.emit("result", cudnn_fault=_cudnn_fault())

@@ -1,7 +1,5 @@
 """Numbers, durations and progress bars as programs print them, read whole or not at all.
 
-Step times from the progress bars of Keras and tqdm.
-
 A bar shows no step's own time, but an average: Keras the mean since the epoch's second step, and
 tqdm a moving one that forgets the compile only slowly. So one pass of a bar gives one figure, from
 its late readings, and the figure comes with how far off it may be.

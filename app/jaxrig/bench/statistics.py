@@ -7,8 +7,6 @@ drifts slowly, such as temperature.
 On a GPU a compile has luck too: the autotuner times kernels, and picks others from one compile to
 the next. Trials that reuse a program share that luck, so there the compile is the observation.
 
-Which trials a bench runs, and when it looks at them. Pure, so that a simulation can run it too.
-
 Looking at an interval after each trial, and stopping once it pleases, finds differences that are
 not there. So a bench looks only at set points, and the looks share the chance of a false alarm.
 Without a time budget there is one look, which gets all of it. With one, the first look gets half;
@@ -27,6 +25,10 @@ from jaxrig.config.schema import BenchConfig
 from jaxrig.report.bench import Verdict
 
 _WIDEST = 50.0  # a margin whose exponential is still a float
+FEWEST_ROUNDS = 2  # that give an interval, or that make another look worth its share
+# Where compiles have luck, its size is learnt from all arms together, which takes this many.
+_FEWEST_RIVALS = 4
+_FEWEST_TUNED_COMPILES = 3
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,6 @@ def compare(
     if abs(mean) > max(margin, smallest):
         return Comparison(math.exp(mean), interval, "faster" if mean > 0 else "slower")
     return Comparison(math.exp(mean), interval, "no_difference", abs(mean) + margin <= smallest)
-
-
-FEWEST_ROUNDS = 2  # that give an interval, or that make another look worth its share
-# Where compiles have luck, its size is learnt from all arms together, which takes this many.
-_FEWEST_RIVALS = 4
-_FEWEST_TUNED_COMPILES = 3
 
 
 @dataclass(frozen=True)

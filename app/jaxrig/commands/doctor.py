@@ -18,7 +18,7 @@ from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, tell
 from jaxrig.util.versions import jaxlib_version
 
-COLLECTIVE = "jaxrig.bench.health:check"
+COLLECTIVE = "jaxrig.bench.ceilings:check"
 _COLLECTIVE_SECONDS = 180
 
 

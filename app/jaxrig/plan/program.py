@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrig.advice import Rewriting, Subject
 from jaxrig.hardware import cudnn
-from jaxrig.plan import checks, estimate, hlo, memory, operations, reading
+from jaxrig.plan import checks, estimate, hlo, memory, operations
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
 from jaxrig.plan.traced import Work
@@ -65,7 +65,7 @@ def examine(
         built_in=request.built_in,
         subject=_subject(request, work, rewrites),
     )
-    read = reading.read(schedule)
+    read = estimate.read(schedule)
     if read["attention"] == "cudnn" and not cudnn.has_attention(request.gpu.capability):
         read["caveats"].append(
             f"cuDNN has no fused attention for {request.gpu.name}: this compiles only because "
