@@ -54,6 +54,32 @@ def test_the_same_global_batch_has_the_same_losses(entrant):
     assert judged(whole, halves, 9.0) == ("wrong", True)
 
 
+def test_devices_that_share_their_sequences_bring_fewer_of_them(entrant):
+    def arm(words):
+        return entrant(f"launch.processes=2 {words}")
+
+    plain = arm("parallel.cp=1 train.batch_per_device=1")
+    assert judged(plain, arm("parallel.cp=2 train.batch_per_device=1"), 9.0) == ("faster", False)
+    assert judged(plain, arm("parallel.cp=2 train.batch_per_device=2"), 9.0) == ("wrong", True)
+
+
+def test_a_quantized_base_is_another_model(entrant):
+    arms = entrant("lora.rank=2"), entrant("lora.rank=2 lora.base=int8")
+    assert judged(*arms, 9.0) == ("faster", False)
+
+
+def test_a_workload_that_reports_another_batch_may_have_other_losses(entrant):
+    trials = [[Trial(step_seconds=1, losses=[n], tokens_per_step=n)] * 2 for n in (4, 9)]
+    arm = results.bench([entrant(), entrant("xla=cublas")], trials, {})["arms"][1]
+    assert (arm["verdict"], arm["losses_compared"]) == ("faster", False)
+
+
+def test_a_scripts_losses_do_not_depend_on_keys_that_it_never_reads(entrant):
+    arms = [entrant(), entrant("train.seed=7 model.layers=1")]
+    scripts = [replace(arm, job=replace(arm.job, script=("job.py",))) for arm in arms]
+    assert judged(*scripts, 9.0) == ("wrong", True)
+
+
 def test_fp8_has_a_tolerance_of_its_own(entrant):
     assert judged(entrant(), entrant("precision=bf16"), 4.15)[0] == "wrong"
     assert judged(entrant(), entrant("precision=fp8"), 4.15)[0] == "faster"

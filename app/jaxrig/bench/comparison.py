@@ -7,7 +7,7 @@ from typing import Any
 from jaxrig.bench import folders, results, statistics
 from jaxrig.bench.statistics import Comparison
 from jaxrig.bench.trials import Entrant, Rounds, enter, twins, warn_of
-from jaxrig.config import arms
+from jaxrig.config import arms, layout
 from jaxrig.config.overrides import Overrides
 from jaxrig.job import record
 from jaxrig.job.resolve import Job
@@ -94,7 +94,8 @@ def _same_program(twin: Entrant) -> str:
 def _facts(job: Job) -> dict[str, Any]:
     """What the needs in conf/bench.yaml ask about."""
     model, train = job.config.model, job.config.train
-    sides = (model.width, train.batch_per_device * train.seq_len)
+    rows = layout.microbatch_rows(job.config) / job.shape.devices
+    sides = (model.width, rows * train.seq_len)
     return job.facts | {"large_matmuls": min(sides) >= _FP8_SIDE}
 
 

@@ -8,7 +8,7 @@ from statistics import median
 from jaxrig.bench import losses, statistics
 from jaxrig.bench.statistics import Comparison
 from jaxrig.bench.trials import Entrant, Trial, schedule_of
-from jaxrig.config import secrets
+from jaxrig.config import layout, secrets
 from jaxrig.config.overrides import command_line, without_baked
 from jaxrig.job import record
 from jaxrig.report.bench import ArmResult, BenchResult, Verdict
@@ -29,17 +29,25 @@ def _model(entrant: Entrant) -> object:
     config = entrant.job.config
     # A workload that names no identity may still read its sizes from the model's keys.
     sizes = entrant.job.description.identity or config.model
-    return sizes, config.model.pretrained, config.workload
+    return sizes, config.model.pretrained, config.lora.base or "bf16", config.workload
 
 
 def _computation(entrant: Entrant) -> object:
     """Arms that differ in this are meant to have different losses."""
-    train = entrant.job.config.train
-    global_batch = train.batch_per_device * entrant.job.shape.devices * train.accumulate
-    in_one_piece = replace(train, batch_per_device=global_batch, accumulate=1, global_batch=None)
+    job, train = entrant.job, entrant.job.config.train
+    if job.script:  # it reads no config, but may size its batch by its devices
+        return job.shape.devices
+    rows = layout.microbatch_rows(job.config) * train.accumulate
+    in_one_piece = replace(train, batch_per_device=rows, accumulate=1, global_batch=None)
     # A trial has its own number of steps, and no validation.
-    recipe = replace(in_one_piece, steps=1, eval_every=None, eval_sequences=1)
-    return _model(entrant), entrant.job.config.data, recipe
+    recipe = replace(in_one_piece, steps=1, epochs=None, eval_every=None, eval_sequences=1)
+    return _model(entrant), job.config.data, recipe
+
+
+def _same_computation(control: Entry, arm: Entry) -> bool:
+    """A user's workload may size its batch in its own way, which only its trials tell."""
+    tokens = {trial.tokens_per_step for trial in (*control[1], *arm[1]) if not trial.cause}
+    return len(tokens) == 1 and _computation(control[0]) == _computation(arm[0])
 
 
 def costs(trials: Sequence[Trial]) -> list[float]:
@@ -49,7 +57,9 @@ def costs(trials: Sequence[Trial]) -> list[float]:
 
 def _tolerance(entrant: Entrant) -> float:
     config = entrant.job.config
-    precisions = [config.precision.matmuls] + (["bf16"] if config.rewrite.edits_loss else [])
+    precisions = [config.precision.matmuls, config.precision.reduce]
+    if config.rewrite.edits_loss:
+        precisions.append("bf16")
     return max(losses.LOSS_TOLERANCE[entrant.job.platform, each] for each in precisions)
 
 
@@ -58,7 +68,7 @@ def _check_losses(control: Entry, arm: Entry) -> losses.Check:
     got = [trial.curve for trial in arm[1] if not trial.cause]
     if arm[0] is control[0]:
         return losses.Check(compared=any(curve.losses for curve in got))
-    if not got or _computation(control[0]) != _computation(arm[0]):
+    if not got or not _same_computation(control, arm):
         return losses.Check(losses.not_finite(expected, got))
     return losses.check(expected, got, max(_tolerance(control[0]), _tolerance(arm[0])))
 
@@ -121,7 +131,7 @@ def _arm(control: Entry, arm: Entry, comparison: Comparison | None) -> ArmResult
             note = f"{fault}, so its times may not be those of a healthy run"
     elif comparison and not comparison.decided and not verdict:
         note = _too_wide(comparison, own)
-    elif _model(entrant) != _model(control[0]):
+    elif not entrant.job.script and _model(entrant) != _model(control[0]):
         note = "it is another model than the control"
     compiled = [trial for trial in own if not trial.reused]
     return {
