@@ -78,6 +78,12 @@ def test_small_collectives_in_a_loop_are_joined_by_unrolling_it(planted):
     assert mended["exposed_comm_seconds"] < faulty["exposed_comm_seconds"] / 2
 
 
+def test_an_fp8_plan_is_headed_as_one(plan):
+    (arm,) = plan(*ONE_LAYER, "train.seq_len=256", "target.count=1", "precision=fp8").values()
+    assert (arm["precision"], arm["mfu_precision"]) == ("fp8", "fp8")
+    assert dict(plan_facts(arm))["program"].startswith("llama_150m, fp8, ")
+
+
 @pytest.mark.slow
 def test_a_workload_is_advised_in_overrides(plan):
     words = (*ONE_LAYER, "train.seq_len=2048", "target.count=1")

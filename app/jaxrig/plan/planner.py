@@ -194,7 +194,7 @@ def _settings(name: str, job: Job) -> Plan:
         "hosts": shape.hosts,
         "launch_mode": config.launch.mode,
         "workload": job.description.name,
-        "precision": config.precision.name,
+        "precision": config.precision.matmuls,
         "layout": layout.describe(config.parallel),
         "remat": choices.get("model.remat"),
         "unroll": choices.get("model.unroll"),
