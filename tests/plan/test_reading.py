@@ -214,3 +214,15 @@ def test_the_three_notations_of_a_group_agree(sizes, data):
             "c", "f32[]", "all-reduce", "", f", replica_groups={text}, x={{1}}"
         )
         assert hlo.first_group(instruction, count) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("/venv/site-packages/flax/linear.py", "train.py:3"),
+        ("/jaxrig/.venv/site-packages/flax/linear.py", "train.py:3"),
+        ("/venv/site-packages/jaxrig/llama/fp8.py", "fp8.py:7"),  # which `fp8_lost` looks for
+    ],
+)
+def test_a_librarys_line_is_told_by_its_callers_but_not_jaxrigs_own(file, source):
+    assert hlo.source_of(file, 7, "train.py:3") == source

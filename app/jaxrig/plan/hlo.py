@@ -100,6 +100,13 @@ class Module:
         return self.sources.get(instruction.find(r"stack_frame_id=(\d+)") or "")
 
 
+def source_of(file: str, line: int | str, caller: str | None) -> str:
+    """A frame's file:line, or its caller's if it is a library's. An installed jaxrig is none."""
+    if caller and "-packages/" in file and "-packages/jaxrig/" not in file:
+        return caller
+    return f"{os.path.basename(file)}:{line}"
+
+
 def _sources(text: str) -> dict[str, str]:
     """From the tables before the first computation: each frame's innermost line of user code."""
     head = text[: text.find("\n%")]
@@ -114,8 +121,7 @@ def _sources(text: str) -> dict[str, str]:
     for frame, place, parent in frames:
         file, line = places.get(place, ("", ""))
         caller = sources.get(str(int(parent) - 1))  # XLA prints a parent's id plus one
-        in_library = "site-packages" in file or "dist-packages" in file
-        sources[frame] = caller if caller and in_library else f"{os.path.basename(file)}:{line}"
+        sources[frame] = source_of(file, line, caller)
     return sources
 
 

@@ -3,11 +3,11 @@
 `ProfileData` does not offer them, so this reads the few fields that it needs from the file itself.
 """
 
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from jaxrig.plan.hlo import source_of
 from jaxrig.trace import wire
 
 PROGRAMS = "/host:metadata"  # the plane that holds them
@@ -32,11 +32,9 @@ def _places(index: Any) -> dict[int, tuple[str, str]]:
     files, functions = ["", *index.files], ["", *index.functions]  # ids are from 1
     places: dict[int, tuple[str, str]] = {}
     for number, frame in enumerate(index.frames, 1):
-        location, caller = index.locations[frame.location - 1], places.get(frame.parent)
-        file = files[location.file]
-        source = f"{os.path.basename(file)}:{location.line}"
-        if caller and "-packages/" in file and "/jaxrig/" not in file:
-            source = caller[0]
+        location = index.locations[frame.location - 1]
+        caller, _ = places.get(frame.parent, (None, ""))
+        source = source_of(files[location.file], location.line, caller)
         places[number] = (source, functions[location.function])
     return places
 
@@ -54,7 +52,7 @@ def _operations(module: Any) -> dict[str, Operation]:
         metadata = instruction.metadata
         source, function = places.get(metadata.frame, (None, ""))
         if metadata.file:  # as older versions of JAX give it
-            source = f"{os.path.basename(metadata.file)}:{metadata.line}"
+            source = source_of(metadata.file, metadata.line, None)
         first = bodies[computation].get(next(iter(instruction.operands), None))
         return Operation(
             opcode=instruction.opcode,
