@@ -79,7 +79,7 @@ def test_a_model_that_does_not_fit_is_told_of_lora():
 
 
 def test_fp8_on_an_a100_is_refused_for_our_model_and_is_nothing_to_a_script():
-    with pytest.raises(UsageError, match="FP8 matmul units"):
+    with pytest.raises(UsageError, match="came with Ada, and this is ampere"):
         settled("precision=fp8", generation="ampere")
     assert settled("precision=fp8", generation="ampere", script=True)[0].precision.matmul == "fp8"
 

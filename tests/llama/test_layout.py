@@ -117,15 +117,13 @@ def test_a_batch_that_does_not_fit_is_offered_accumulation():
     assert "train.batch_per_device=2 train.accumulate=4" in ways
 
 
-def test_fp8_keeps_bf16_as_its_name_and_is_refused_before_ada():
+def test_fp8_keeps_bf16_as_its_name():
     precision = on_gpus("precision=fp8", generation="ada").precision
     assert (precision.name, precision.matmul, on_gpus("").precision.matmuls) == (
         "bf16",
         "fp8",
         "bf16",
     )
-    with pytest.raises(UsageError, match="came with Ada, and this is ampere"):
-        on_gpus("precision=fp8", generation="ampere")
 
 
 def test_thresholds_follow_layer_size_dtype_and_layout():
