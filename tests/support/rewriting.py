@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import support.devices  # noqa: F401 (it sets up the CPU devices)
-from jaxrig.rewrite import interception
+from jaxrig.rewrite import passes
 from jaxrig.rewrite.record import Record
 from jaxrig.rewrite.settings import Settings
 
@@ -15,7 +15,7 @@ from jaxrig.rewrite.settings import Settings
 @contextlib.contextmanager
 def installed(**settings):
     record = Record()
-    restore = interception.Rewriter(Settings(**settings), record).install()
+    restore = passes.Rewriter(Settings(**settings), record).install()
     try:
         yield record
     finally:

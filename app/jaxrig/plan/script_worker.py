@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jaxrig.flags.parse import parse
 from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
-from jaxrig.rank import jax_hooks, script, script_environ
+from jaxrig.rank import joining, script, script_environ
 from jaxrig.rewrite.process import Rewrites
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, last_error
 
 if TYPE_CHECKING:
-    from jaxrig.plan.interception import Step, Watch
+    from jaxrig.hooks.planning import Step, Watch
 
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 _MOST_NAMES = 12
@@ -59,7 +59,7 @@ class _Planning:
         self.timer.daemon = True
 
     def run(self, words: tuple[str, ...]) -> NoReturn:
-        sys.meta_path.insert(0, jax_hooks.AfterImport(self.environ.before_import, self._install))
+        sys.meta_path.insert(0, joining.AfterImport(self.environ.before_import, self._install))
         self.timer.start()
         pid = os.getpid()
         try:
@@ -75,10 +75,10 @@ class _Planning:
         self._finish({"error": cause, "remedy": remedy})
 
     def _install(self) -> None:
-        from jaxrig.plan import interception
+        from jaxrig.hooks import planning
 
-        interception.stand_in_devices(self.gpu, self.request.shape.devices, self._freeze)
-        self.watch = interception.Watch(self.request.config.target.function, self._on_step)
+        planning.stand_in_devices(self.gpu, self.request.shape.devices, self._freeze)
+        self.watch = planning.Watch(self.request.config.target.function, self._on_step)
         if self.request.rewrite:
             self.rewrites = Rewrites(self.request.rewrite)
 

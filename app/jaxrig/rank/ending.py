@@ -17,7 +17,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from jaxrig.rank import channel, internals
+from jaxrig.hooks import startup
+from jaxrig.rank import channel
 
 _NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"  # JAX's, set by the first rank that gets SIGTERM
 _PIPE_BYTES = 2**16
@@ -85,7 +86,7 @@ def _had_preemption_notice() -> bool:
         return False
     import jax
 
-    client = internals.get("jax._src.distributed:global_state.client")
+    client = startup.get("jax._src.distributed:global_state.client")
     try:
         return bool(client and client.key_value_try_get(_NOTICE_KEY))
     except jax.errors.JaxRuntimeError:  # there is no such key
@@ -139,8 +140,8 @@ class OnRequest:
         own = self._handler_at_join
         if callable(own) and threading.current_thread() is not threading.main_thread():
             return  # the script's handler could not be put back from here
-        manager = internals.get("jax._src.lib:_jax.create_preemption_sync_manager")()
-        manager.initialize(internals.get("jax._src.distributed:global_state.client"))
+        manager = startup.get("jax._src.lib:_jax.create_preemption_sync_manager")()
+        manager.initialize(startup.get("jax._src.distributed:global_state.client"))
         self._manager = manager
         if callable(own):
             _also_call(own)

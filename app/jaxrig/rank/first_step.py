@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig.rank import internals
+from jaxrig.hooks import startup, steps
 from jaxrig.rank.spec import RankSpec
-from jaxrig.rewrite import batch, dispatch
+from jaxrig.rewrite import batch
 from jaxrig.util.errors import UsageError, warn
 
 Refuse = Callable[[UsageError], None]  # ends the rank; the script might catch what is raised
@@ -38,7 +38,7 @@ def _same_examples(spec: RankSpec) -> UsageError:
     )
 
 
-def watch_devices(spec: RankSpec, refuse: Refuse) -> dispatch.Undo:
+def watch_devices(spec: RankSpec, refuse: Refuse) -> steps.Undo:
     def tell(name: str, devices: int) -> None:
         count = jax.device_count()  # the script may have hidden some
         if devices > 1 or count == 1:
@@ -54,7 +54,7 @@ def watch_devices(spec: RankSpec, refuse: Refuse) -> dispatch.Undo:
                 "launch.mode trains one model on all"
             )
 
-    return dispatch.watch_first_step(tell)
+    return steps.watch_first_step(tell)
 
 
 class _Comparison:
@@ -63,7 +63,7 @@ class _Comparison:
     def __init__(self, spec: RankSpec, arguments: Sequence[Any]) -> None:
         self._rank, self._other = spec.rank, spec.processes - 1 - spec.rank
         self._arguments = arguments
-        self._client = internals.get("jax._src.distributed:global_state.client")
+        self._client = startup.get("jax._src.distributed:global_state.client")
 
     def is_split(self, index: int) -> bool:
         """Whether the two hold different parts of it."""
@@ -78,8 +78,8 @@ class _Comparison:
 
     def own_part(self, index: int) -> np.ndarray:
         array = self._arguments[index]
-        if dispatch.is_key(array):
-            array = dispatch.key_bits(array)
+        if steps.is_key(array):
+            array = steps.key_bits(array)
         return np.asarray(array.addressable_data(0))
 
     def is_same(self, index: int) -> bool:
@@ -95,7 +95,7 @@ def _is_constant(values: np.ndarray) -> bool:
 
 
 def _repeats_examples(spec: RankSpec, arguments: Sequence[Any], jaxpr: Any) -> bool:
-    primitives = {each.primitive.name for each in dispatch.equations(jaxpr)}
+    primitives = {each.primitive.name for each in steps.equations(jaxpr)}
     comparison = _Comparison(spec, arguments)
     split = [index for index in range(len(arguments)) if comparison.is_split(index)]
     data = sorted(set(split).intersection(batch.not_state(jaxpr)))
@@ -115,12 +115,12 @@ def watch_examples(spec: RankSpec, refuse: Refuse) -> None:
         return
     has_seen_one = False
 
-    def look(arguments: Sequence[Any], parameters: dispatch.Parameters) -> None:
+    def look(arguments: Sequence[Any], parameters: steps.Parameters) -> None:
         nonlocal has_seen_one
-        if has_seen_one or not dispatch.is_step(parameters["jaxpr"]):
+        if has_seen_one or not steps.is_step(parameters["jaxpr"]):
             return
         has_seen_one = True
         if _repeats_examples(spec, arguments, parameters["jaxpr"]):
             refuse(_same_examples(spec))
 
-    dispatch.intercept(look)
+    steps.intercept(look)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxrig.rank import channel, ending, jax_hooks, script, script_environ
+from jaxrig.rank import channel, ending, joining, script, script_environ
 from jaxrig.rank.channel import FailureKind
 from jaxrig.rank.spec import RankSpec
 from jaxrig.util import versions
@@ -42,7 +42,7 @@ def _abort(
     with contextlib.suppress(Exception):
         sys.stdout.flush()
     # The script's own exit handlers still run, as under python, but cannot hold the job up.
-    jax_hooks.skip_barrier()
+    joining.skip_barrier()
     if kind != "exited":  # a script that leaves on SIGTERM may save in one; the launcher decides
         threading.Timer(_HANDLER_SECONDS, os._exit, [code]).start()
     atexit._run_exitfuncs()
@@ -139,7 +139,7 @@ def _run(spec: RankSpec) -> None:
 
             at_end.append(profiler.install(spec.run_dir, spec.rank).stop)
 
-    jax_hooks.install(spec, environ.freeze, environ.before_import, after_import)
+    joining.install(spec, environ.freeze, environ.before_import, after_import)
     if spec.task:
         module, function = spec.task.split(":")
         getattr(importlib.import_module(module), function)(spec)

@@ -7,7 +7,7 @@ names the batch, the heads, the queries or the keys wherever a transpose has put
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxrig.rewrite.jaxprs import Atom, Equation
+from jaxrig.hooks.jaxprs import Atom, Equation
 
 WIDTH = -1  # the label of a head's own axis, which the scores do not have
 Axes = tuple[int | None, ...]  # a label for each axis; None where nothing varies along it

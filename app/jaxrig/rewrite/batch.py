@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig.rewrite import jaxprs
+from jaxrig.hooks import jaxprs
 
 _RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
 

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jaxrig.rewrite import jaxprs, record
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Atom, Equation
+from jaxrig.rewrite import record
 from jaxrig.rewrite.body import Body, is_solver
-from jaxrig.rewrite.jaxprs import Atom, Equation
 
 OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 # What turns a small relative error in its argument into a large one.

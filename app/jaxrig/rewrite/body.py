@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxrig.rewrite import jaxprs, places
-from jaxrig.rewrite.jaxprs import Atom, Equation, Jaxpr
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
+from jaxrig.rewrite import places
 
 SOLVERS = frozenset(
     """cholesky custom_linear_solve eig eigh geqrf lu qr schur svd triangular_solve

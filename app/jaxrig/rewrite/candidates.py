@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from jaxrig.hooks.jaxprs import Equation
 from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.jaxprs import Equation
 
 _FARTHEST = 64  # equations, from a matmul to the exponential or from that to the next matmul
 

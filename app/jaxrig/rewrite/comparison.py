@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxrig.rewrite import aside, fused, jaxprs
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Atom, Equation
+from jaxrig.rewrite import aside, fused
 from jaxrig.rewrite.attention import Attention, Mismatch
 from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.jaxprs import Atom, Equation
 from jaxrig.rewrite.known import Known, bind
 from jaxrig.rewrite.masks import Form
 

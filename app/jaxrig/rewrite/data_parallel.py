@@ -14,7 +14,8 @@ from typing import Any
 
 import jax
 
-from jaxrig.rewrite import batch, dispatch, jaxprs
+from jaxrig.hooks import jaxprs, steps
+from jaxrig.rewrite import batch
 from jaxrig.rewrite.editing import one_line
 from jaxrig.rewrite.record import Entry, Record
 from jaxrig.rewrite.replicas import Replicas
@@ -54,20 +55,20 @@ class Splitter:
     def _leave(self, name: str, why: str) -> None:
         self._note(name, reason=f"{name} is not split: {why}")
 
-    def _obstacle(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> str | None:
+    def _obstacle(self, arguments: Sequence[Any], parameters: steps.Parameters) -> str | None:
         jaxpr = parameters["jaxpr"]
         if self._replicas.count == 1:
             return "there is only one device"
         if any(isinstance(each, jax.Ref) for each in (*arguments, *jaxpr.consts)):
             return "it takes a jax.Ref, which cannot be moved"
-        primitives = {each.primitive.name for each in dispatch.equations(jaxpr)}
-        if dispatch.states_shardings(parameters) or primitives.intersection(_SHARDING_PRIMITIVES):
+        primitives = {each.primitive.name for each in steps.equations(jaxpr)}
+        if steps.states_shardings(parameters) or primitives.intersection(_SHARDING_PRIMITIVES):
             return _PLACES_ITSELF
         if not all(map(self._replicas.can_take, arguments)):
             return _PLACES_ITSELF
         return None
 
-    def _choose(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> _Split | None:
+    def _choose(self, arguments: Sequence[Any], parameters: steps.Parameters) -> _Split | None:
         jaxpr, name, replicas = parameters["jaxpr"], parameters["name"], self._replicas
         if obstacle := self._obstacle(arguments, parameters):
             self._leave(name, obstacle)
@@ -91,7 +92,7 @@ class Splitter:
         return _Split(axes, {"in_shardings": tuple(given), "out_shardings": returned}, detail)
 
     def _run(
-        self, split: _Split, arguments: Sequence[Any], parameters: dispatch.Parameters
+        self, split: _Split, arguments: Sequence[Any], parameters: steps.Parameters
     ) -> list[Any]:
         replicas, placed = self._replicas, list(arguments)
         for index, argument in enumerate(arguments):
@@ -100,17 +101,17 @@ class Splitter:
             else:
                 placed[index] = replicas.replicated(argument)
         committed = any(getattr(each, "committed", False) for each in arguments)
-        results = dispatch.run(placed, parameters | split.shardings)
+        results = steps.run(placed, parameters | split.shardings)
         pairs = zip(results, parameters["jaxpr"].out_avals, strict=True)
         return [replicas.for_script(result, aval, committed) for result, aval in pairs]
 
-    def _take(self, arguments: Sequence[Any], parameters: dispatch.Parameters) -> list[Any] | None:
+    def _take(self, arguments: Sequence[Any], parameters: steps.Parameters) -> list[Any] | None:
         jaxpr, name = parameters["jaxpr"], parameters["name"]
         if jaxpr not in self._splits:
-            is_step = dispatch.is_step(jaxpr)
+            is_step = steps.is_step(jaxpr)
             self._splits[jaxpr] = self._choose(arguments, parameters) if is_step else None
         split = self._splits[jaxpr]
-        if split is None or dispatch.states_shardings(parameters):  # as the call of `_run` does
+        if split is None or steps.states_shardings(parameters):  # as the call of `_run` does
             return None
         if not all(map(self._replicas.can_take, arguments)):
             self._leave(name, _PLACES_ITSELF)
@@ -134,9 +135,9 @@ class Splitter:
         if not self._has_seen_one:  # a call would have come through `_take` first
             self._leave(name, _AHEAD_OF_TIME if devices == 1 else _PLACES_ITSELF)
 
-    def install(self) -> dispatch.Undo:
-        stop_taking = dispatch.intercept(self._take)
-        stop_watching = dispatch.watch_first_step(self._on_first_lowering)
+    def install(self) -> steps.Undo:
+        stop_taking = steps.intercept(self._take)
+        stop_watching = steps.watch_first_step(self._on_first_lowering)
 
         def undo() -> None:
             stop_taking()

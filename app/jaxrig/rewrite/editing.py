@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrig.rewrite import bf16, candidates, flash, jaxprs, places, record
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
+from jaxrig.rewrite import bf16, candidates, flash, places, record
 from jaxrig.rewrite.attention import Mismatch
 from jaxrig.rewrite.body import Body, Outer, is_solver
-from jaxrig.rewrite.jaxprs import Atom, Equation, Jaxpr
 from jaxrig.rewrite.known import Known
 from jaxrig.rewrite.record import Entry
 from jaxrig.rewrite.settings import Settings

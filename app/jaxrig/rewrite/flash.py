@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrig.rewrite import comparison, fused, jaxprs, masks, matching, record
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Equation
+from jaxrig.rewrite import comparison, fused, masks, matching, record
 from jaxrig.rewrite.attention import WIDTH, Attention, Mismatch
 from jaxrig.rewrite.bf16 import flops
 from jaxrig.rewrite.body import Body
 from jaxrig.rewrite.candidates import Candidate
-from jaxrig.rewrite.jaxprs import Equation
 from jaxrig.rewrite.known import Known
 from jaxrig.rewrite.masks import Form
 from jaxrig.rewrite.settings import Settings

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite import aside
 from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.jaxprs import Atom, Equation
 
 # These change how a value is placed or named, and not what it is.
 IDENTITIES = frozenset(["copy", "name", "pvary", "sharding_constraint", "reshard"])

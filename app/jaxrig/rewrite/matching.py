@@ -14,10 +14,10 @@ from typing import Any
 
 from jax.extend.core import Literal, Var
 
-from jaxrig.rewrite import jaxprs
+from jaxrig.hooks import jaxprs
+from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
 from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.jaxprs import Atom, Equation
 from jaxrig.rewrite.known import ELEMENTWISE, IDENTITIES, Known, kept_axes
 
 _LARGEST_EPSILON = 1e-6  # added to a sum that is at least 1

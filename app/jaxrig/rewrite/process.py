@@ -17,9 +17,9 @@ class Rewrites:
         self.settings, self.record = settings, Record(on_change)
         self._rewriter = None
         if settings.edits_loss and not settings.obstacle:
-            from jaxrig.rewrite import interception
+            from jaxrig.rewrite import passes
 
-            self._rewriter = interception.Rewriter(settings, self.record)
+            self._rewriter = passes.Rewriter(settings, self.record)
             self._rewriter.install()
         self._splitter = None
         if settings.data_parallel:

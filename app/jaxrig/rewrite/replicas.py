@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrig.rewrite import dispatch
+from jaxrig.hooks import steps
 
 _AXIS = "batch"
 _REPLICATED = "_jaxrig_replicated"  # an attribute of the script's array
@@ -42,19 +42,19 @@ class Replicas:
             return known
         if not isinstance(value, jax.Array):
             return value
-        if dispatch.is_key(value):
-            return dispatch.key_like(value, self.replicated(dispatch.key_bits(value)))
+        if steps.is_key(value):
+            return steps.key_like(value, self.replicated(steps.key_bits(value)))
         copies = jax.device_put(value, self.everywhere)
         others = [shard.data for shard in copies.addressable_shards[1:]]
-        whole = dispatch.joined(copies, [value, *others])
+        whole = steps.joined(copies, [value, *others])
         setattr(value, _REPLICATED, whole)
         return whole
 
     def for_script(self, result: Any, aval: Any, committed: bool) -> Any:
-        if dispatch.is_key(result):
-            bits = dispatch.key_bits(result)
+        if steps.is_key(result):
+            bits = steps.key_bits(result)
             plain = jax.core.ShapedArray(bits.shape, bits.dtype)
-            return dispatch.key_like(result, self.for_script(bits, plain, committed))
-        first = dispatch.first_replica(result, aval, self._first, committed)
+            return steps.key_like(result, self.for_script(bits, plain, committed))
+        first = steps.first_replica(result, aval, self._first, committed)
         setattr(first, _REPLICATED, result)
         return first

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from jaxrig.rank import internals
+from jaxrig.hooks import startup
 from jaxrig.train import protocol
 from jaxrig.util.errors import UsageError
 
@@ -29,7 +29,7 @@ class Unreadable(UsageError):
 
 
 def _coordinator() -> Any:
-    return internals.get("jax._src.distributed:global_state.client")
+    return startup.get("jax._src.distributed:global_state.client")
 
 
 def _read(workload: protocol.Workload, number: int, posts: bool) -> Any:

@@ -15,7 +15,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from typing import Any
 
-from jaxrig.rank import channel, internals
+from jaxrig.hooks import startup
+from jaxrig.rank import channel
 from jaxrig.rank.script_environ import GPUS
 from jaxrig.rank.spec import RankSpec
 from jaxrig.util.errors import UsageError, say, warn
@@ -115,9 +116,9 @@ def _cache_key() -> str:
 
     import jax
 
-    topology_of = internals.get("jax._src.lib:xla_client.get_topology_for_devices")
+    topology_of = startup.get("jax._src.lib:xla_client.get_topology_for_devices")
     # This runs inside the call that starts the backend, which jax.devices() would make again.
-    devices = internals.get("jax._src.xla_bridge:_default_backend").devices()
+    devices = startup.get("jax._src.xla_bridge:_default_backend").devices()
     try:
         hardware = topology_of(devices).fingerprint()
     except jax.errors.JaxRuntimeError:  # then JAX's key holds only the devices' kinds
@@ -135,7 +136,7 @@ def compare_cache_keys(spec: RankSpec) -> None:
     """
     import jax
 
-    client = internals.get("jax._src.distributed:global_state.client")
+    client = startup.get("jax._src.distributed:global_state.client")
     client.key_value_set(f"jaxrig/cache_keys/{spec.rank}", _cache_key())
     client.wait_at_barrier("jaxrig/cache_keys", int(spec.join_seconds * 1000))
     if len({key for _, key in client.key_value_dir_get("jaxrig/cache_keys/")}) > 1:
@@ -225,7 +226,7 @@ def install(
     listed = os.environ.get(GPUS)
 
     def then() -> None:
-        internals.check()
+        startup.check()
         _watch_backend(spec, on_backend, listed)
         _join(spec)
         after_import()

@@ -18,7 +18,8 @@ import jax
 from jax._src.core import unsafe_am_i_under_a_jit, unsafe_am_i_under_a_vmap
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrig.rewrite import aside, places, sharded_cudnn
+from jaxrig.hooks import cudnn_call
+from jaxrig.rewrite import aside, places
 from jaxrig.rewrite.editing import Editor, one_line
 from jaxrig.rewrite.record import Entry, Record
 from jaxrig.rewrite.settings import Settings
@@ -192,5 +193,5 @@ class Rewriter:
         for name, wrap in wrappers.items():
             setattr(jax, name, wrap(originals[name]))
         if self.settings.flash and self.settings.capability:
-            sharded_cudnn.install()
+            cudnn_call.install()
         return lambda: vars(jax).update(originals)

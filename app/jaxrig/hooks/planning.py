@@ -22,7 +22,8 @@ from jax._src.interpreters import mlir, pxla
 
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
-from jaxrig.plan import cudnn, stand_ins, traced
+from jaxrig.hooks import stand_ins
+from jaxrig.plan import cudnn, traced
 from jaxrig.plan.devices import absent_gpus
 from jaxrig.rewrite import aside
 from jaxrig.util.errors import UsageError

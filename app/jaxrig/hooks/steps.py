@@ -14,7 +14,8 @@ import jax
 from jax._src import array, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import pxla
 
-from jaxrig.rewrite import aside, jaxprs
+from jaxrig.hooks import jaxprs
+from jaxrig.rewrite import aside
 
 Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
 Undo = Callable[[], None]
