@@ -12,7 +12,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrig.rewrite import comparison, flash, masks
+from jaxrig.rewrite import comparison, flash, fused
 from support.rewriting import differentiate, distance, installed, normal
 
 pytestmark = pytest.mark.ranks
@@ -308,8 +308,8 @@ def test_weights_that_are_used_twice_or_returned_are_left():
     "wrong", [{"scale": 0.25}, {"causal": False}, {"window": 2}, {"hides_rows": False}]
 )
 def test_a_planted_wrong_match_is_caught_by_the_comparison(monkeypatch, wrong):
-    right = masks.form_of
-    monkeypatch.setattr(masks, "form_of", lambda *given: replace(right(*given), **wrong))
+    right = fused.form_of
+    monkeypatch.setattr(fused, "form_of", lambda *given: replace(right(*given), **wrong))
     if "hides_rows" in wrong:
         function, data = by_hand(lambda s, t: jnp.where(keys(t), s, -1e9)), (TOKENS,)
     else:

@@ -23,7 +23,7 @@ from jax._src import stages
 from jax._src.interpreters import pxla
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from jaxrig.rewrite import aside
+from jaxrig.hooks import steps
 
 _LARGE_BYTES = 2**18
 _REAL_BYTES = 2**28  # a script that needs no more than this runs as it always does
@@ -49,7 +49,7 @@ def is_open(sharding: Sharding) -> bool:
 def _over_budget(avals: Sequence[Any], shardings: Sequence[Sharding]) -> bool:
     """Whether these arrays must be stand-ins. If not, they count against the budget."""
     global _made_bytes
-    if not is_large(avals) or aside.is_here():  # a rewrite needs the true numbers of a mask
+    if not is_large(avals) or steps.is_aside():  # a rewrite needs the true numbers of a mask
         return False
     size = 0
     for aval, sharding in zip(avals, shardings, strict=True):

@@ -5,17 +5,53 @@ jaxpr and its arguments as a flat list. That holds for `nnx.jit`, `eqx.filter_ji
 whatever is static. A call that is not taken there is cached as ever, and costs nothing afterwards.
 A wrapper of `jax.jit` would have to look at every call of every function.
 `test_jax_still_lets_a_step_be_seen_and_split` fails if any of this moves.
+
+Compute on the host's CPU while JAX is in the middle of tracing the script.
+
+JAX keeps its traces, meshes and axis names for each thread, so a new thread has none of them.
 """
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 from jax._src import array, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import pxla
 
 from jaxrig.hooks import jaxprs
-from jaxrig.rewrite import aside
+
+_THREAD = "jaxrig-rewrite"
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+Result = TypeVar("Result")
+
+
+def is_aside() -> bool:
+    """Whether the caller runs for a rewrite, and so is no part of the script."""
+    return threading.current_thread().name.startswith(_THREAD)
+
+
+def aside(function: Callable[[], Result]) -> Result:
+    def on_cpu() -> Result:
+        with (
+            jax.default_device(jax.local_devices(backend="cpu")[0]),
+            jax.default_matmul_precision("highest"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+        ):
+            return function()
+
+    with ThreadPoolExecutor(1, _THREAD) as thread:
+        return thread.submit(on_cpu).result()
+
+
+def compiled_aside(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """Inside `aside`. It gives NumPy's arrays."""
+    program = jax.jit(function).lower(*examples).compile(_QUICK_COMPILE)
+    return lambda *arguments: jax.device_get(program(*arguments))
+
 
 Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
 Undo = Callable[[], None]
@@ -31,7 +67,7 @@ def equations(jaxpr: jaxprs.Jaxpr) -> list[jaxprs.Equation]:
 
 def is_step(jaxpr: jaxprs.Jaxpr) -> bool:
     """Whether it holds a backward pass, and is neither a piece of an eager one nor a rewrite's."""
-    if aside.is_here() or _BACKWARD in str(source_info_util.current_name_stack()):
+    if is_aside() or _BACKWARD in str(source_info_util.current_name_stack()):
         return False
     return any(_BACKWARD in str(each.source_info.name_stack) for each in equations(jaxpr))
 

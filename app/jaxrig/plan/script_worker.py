@@ -21,7 +21,7 @@ from jaxrig.flags.parse import parse
 from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import joining, script, script_environ
-from jaxrig.rewrite.process import Rewrites
+from jaxrig.rewrite.passes import Rewrites
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, last_error
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
+from jaxrig.hooks.planning import absent_gpus
 from jaxrig.plan import compiler, cudnn, program, traced
 from jaxrig.plan.compiler import Request
-from jaxrig.plan.devices import absent_gpus
-from jaxrig.rewrite.process import Rewrites
+from jaxrig.rewrite.passes import Rewrites
 from jaxrig.train import protocol
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError

@@ -124,7 +124,7 @@ def _run(spec: RankSpec) -> None:
 
     def after_import() -> None:
         if spec.rewrite:
-            from jaxrig.rewrite.process import Rewrites
+            from jaxrig.rewrite.passes import Rewrites
 
             at_end.append(Rewrites(spec.rewrite, _report_rewrites).finish)
         splits = spec.rewrite and spec.rewrite.data_parallel

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxrig.hooks import jaxprs
+from jaxrig.hooks import jaxprs, steps
 from jaxrig.hooks.jaxprs import Atom, Equation
-from jaxrig.rewrite import aside, fused
+from jaxrig.rewrite import fused
 from jaxrig.rewrite.attention import Attention, Mismatch
-from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.known import Known, bind
-from jaxrig.rewrite.masks import Form
+from jaxrig.rewrite.body import Body, Known, bind
+from jaxrig.rewrite.fused import Form
 
 _TOLERANCE = 1e-3  # of the largest number. Rounding in fp32 stays under a hundredth of this.
 _KEPT_LENGTHS, _LONGEST_WINDOW = 3, 512
@@ -171,7 +170,7 @@ class _Slice:
     def verdict(self) -> str | None:
         """How the two differ, if they do."""
         draws = list(self.draws())
-        program, compared = aside.compiled(self.both, *draws[0]), False
+        program, compared = steps.compiled_aside(self.both, *draws[0]), False
         for draw in draws:
             expected, found = program(*draw)
             if not all(np.isfinite(each).all() for each in expected):
@@ -188,6 +187,6 @@ def check(body: Body, known: Known, attention: Attention, form: Form) -> None:
     short = _Slice(body, known, attention, form)
     key = short.key()
     if key not in _verdicts:
-        _verdicts[key] = aside.run(short.verdict)
+        _verdicts[key] = steps.aside(short.verdict)
     if verdict := _verdicts[key]:
         raise Mismatch(verdict)

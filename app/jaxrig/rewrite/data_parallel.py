@@ -4,21 +4,131 @@ The step's jaxpr is not edited. It is compiled with its batch split and all else
 XLA adds the collectives that keep its meaning: a mean over the batch, batch norm and random numbers
 are those of one device. `batch` guesses what to split, and `replicas` hides the other devices from
 the script. So any call may also run on the first device as it is written, and does where in doubt.
+
+Arrays that are on all devices for the step, and on the first alone for the script.
+
+The script is given the first device's replica of each result, which is no copy. So its evaluation,
+its sampling and its checkpoints are those of one device, and nothing that it mixes can clash. The
+other replicas hang on that array and die with it, and the step finds them there when it comes back.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.hooks import jaxprs, steps
-from jaxrig.rewrite import batch
 from jaxrig.rewrite.editing import one_line
 from jaxrig.rewrite.record import Entry, Record
-from jaxrig.rewrite.replicas import Replicas
+
+_AXIS = "batch"
+_REPLICATED = "_jaxrig_replicated"  # an attribute of the script's array
+
+
+class Replicas:
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self.count = len(devices)
+        self._mesh = Mesh(devices, (_AXIS,))
+        self._first = jax.device_put(np.zeros(()), devices[0]).sharding
+        self.everywhere = NamedSharding(self._mesh, PartitionSpec())
+
+    def split_along(self, axis: int) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, _AXIS))
+
+    def can_take(self, value: Any) -> bool:
+        """Whether it is on the host, or where a script for one device has its arrays."""
+        if hasattr(value, _REPLICATED) or not isinstance(value, jax.Array):
+            return True
+        return value.sharding.is_equivalent_to(self._first, value.ndim)
+
+    def replicated(self, value: Any) -> Any:
+        """The first replica is the array's own buffer, so to donate the one donates the other."""
+        if (known := getattr(value, _REPLICATED, None)) is not None:
+            if value.is_deleted():  # JAX may crash on an array that has lost one replica
+                raise RuntimeError(f"Array has been deleted with shape={value.aval.str_short()}.")
+            return known
+        if not isinstance(value, jax.Array):
+            return value
+        if steps.is_key(value):
+            return steps.key_like(value, self.replicated(steps.key_bits(value)))
+        copies = jax.device_put(value, self.everywhere)
+        others = [shard.data for shard in copies.addressable_shards[1:]]
+        whole = steps.joined(copies, [value, *others])
+        setattr(value, _REPLICATED, whole)
+        return whole
+
+    def for_script(self, result: Any, aval: Any, committed: bool) -> Any:
+        if steps.is_key(result):
+            bits = steps.key_bits(result)
+            plain = jax.core.ShapedArray(bits.shape, bits.dtype)
+            return steps.key_like(result, self.for_script(bits, plain, committed))
+        first = steps.first_replica(result, aval, self._first, committed)
+        setattr(first, _REPLICATED, result)
+        return first
+
+
+_RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
+
+
+def _axis(jaxpr: jaxprs.Jaxpr, variable: jaxprs.Atom) -> int:
+    """The first that no scan runs along, as one does over microbatches or over several steps."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name not in ("scan", "jit"):
+            continue
+        body = jaxprs.opened(equation.params["jaxpr"])
+        for outer, inner in zip(equation.invars, body.invars, strict=False):
+            if outer is variable:
+                return outer.aval.ndim - inner.aval.ndim + _axis(body, inner)
+    return 0
+
+
+def not_state(jaxpr: jaxprs.Jaxpr) -> list[int]:
+    """The state comes back: each of its arrays has a result, or a gradient, of its own shape."""
+    results = Counter((aval.shape, aval.dtype) for aval in jaxpr.out_avals)
+    others = []
+    for index, aval in enumerate(jaxpr.in_avals):
+        results[aval.shape, aval.dtype] -= 1
+        if results[aval.shape, aval.dtype] < 0:
+            others.append(index)
+    return others
+
+
+def axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
+    """For the index of each array of the batch, the axis that counts its examples."""
+    avals, inner = jaxpr.in_avals, jaxprs.opened(jaxpr)
+    on_host = [index for index, each in enumerate(arguments) if not isinstance(each, jax.Array)]
+
+    def with_examples(indices: list[int]) -> dict[int, int]:
+        found = {}
+        for index in indices:
+            shape, dtype = avals[index].shape, avals[index].dtype
+            if jnp.issubdtype(dtype, jax.dtypes.prng_key) or (shape, dtype) == _RAW_KEY:
+                continue
+            axis = _axis(inner, inner.invars[index])
+            if axis < len(shape) and shape[axis] > 1:
+                found[index] = axis
+        return found
+
+    def likelihood(index: int) -> tuple[bool, bool, int]:
+        """Frozen weights do not come back either. Tokens, labels and the host's arrays are data."""
+        return jnp.issubdtype(avals[index].dtype, jnp.integer), index in on_host, index
+
+    candidates = with_examples(not_state(jaxpr))
+    if not candidates and len(on_host) < len(arguments):  # a result has the batch's shape too
+        candidates = with_examples(on_host)
+    if not candidates:
+        return {}
+    sizes = {index: avals[index].shape[axis] for index, axis in candidates.items()}
+    examples = sizes[max(candidates, key=likelihood)]
+    return {index: axis for index, axis in candidates.items() if sizes[index] == examples}
+
 
 _SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
 _PLACES_ITSELF = "the script shards or places its arrays itself"
@@ -73,7 +183,7 @@ class Splitter:
         if obstacle := self._obstacle(arguments, parameters):
             self._leave(name, obstacle)
             return None
-        axes = batch.axes(jaxpr, arguments)
+        axes = axes(jaxpr, arguments)
         if not axes:
             self._leave(name, "none of its arguments looks like a batch")
             return None

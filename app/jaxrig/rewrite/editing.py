@@ -6,10 +6,9 @@ from typing import Any
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
-from jaxrig.rewrite import bf16, candidates, flash, places, record
+from jaxrig.rewrite import attention, bf16, flash, record
 from jaxrig.rewrite.attention import Mismatch
-from jaxrig.rewrite.body import Body, Outer, is_solver
-from jaxrig.rewrite.known import Known
+from jaxrig.rewrite.body import Body, Known, Outer, is_solver
 from jaxrig.rewrite.record import Entry
 from jaxrig.rewrite.settings import Settings
 
@@ -58,20 +57,20 @@ class Editor:
 
     def _entry(self, enclosing: Sequence[Equation], equation: Equation, **fields: Any) -> None:
         shapes = " x ".join(str(list(atom.aval.shape)) for atom in equation.invars[:2])
-        sources = filter(None, map(places.source, (equation, *reversed(enclosing))))
+        sources = filter(None, map(jaxprs.source, (equation, *reversed(enclosing))))
         fields.setdefault("source", next(sources, None))
-        self.entries.append(Entry(scope=places.scope(enclosing, equation), shape=shapes, **fields))
+        self.entries.append(Entry(scope=jaxprs.scope(enclosing, equation), shape=shapes, **fields))
 
     def _exclusion(self, body: Body, *equations: Equation) -> str | None:
         for equation in equations:
-            if pattern := places.matching(self.settings.exclude, body.enclosing, equation):
+            if pattern := jaxprs.matching_pattern(self.settings.exclude, body.enclosing, equation):
                 self.used_patterns.add(pattern)
                 return f"rewrite.exclude has {pattern}"
         return None
 
     def _with_flash(self, body: Body) -> list[Equation]:
         replacements: dict[Equation, list[Equation]] = {}
-        for candidate in candidates.find(body):
+        for candidate in attention.find(body):
             fields: dict[str, Any] = {"rewrite": "flash", "operation": "attention"}
             try:
                 if exclusion := self._exclusion(body, candidate.first, candidate.second):
@@ -81,7 +80,7 @@ class Editor:
                 equations, form = flash.fuse(body, self._known, candidate, self.settings)
             except Mismatch as mismatch:
                 fields["reason"] = mismatch.reason
-                if source := mismatch.place and places.source(mismatch.place):
+                if source := mismatch.place and jaxprs.source(mismatch.place):
                     fields["source"] = source
             except Exception as error:
                 fields["reason"] = f"fusing it raised {one_line(error)}"

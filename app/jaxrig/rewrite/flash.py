@@ -12,13 +12,11 @@ import jax.numpy as jnp
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Equation
-from jaxrig.rewrite import comparison, fused, masks, matching, record
-from jaxrig.rewrite.attention import WIDTH, Attention, Mismatch
+from jaxrig.rewrite import comparison, fused, matching, record
+from jaxrig.rewrite.attention import WIDTH, Attention, Candidate, Mismatch
 from jaxrig.rewrite.bf16 import flops
-from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.candidates import Candidate
-from jaxrig.rewrite.known import Known
-from jaxrig.rewrite.masks import Form
+from jaxrig.rewrite.body import Body, Known
+from jaxrig.rewrite.fused import Form
 from jaxrig.rewrite.settings import Settings
 
 # The backward pass, by the support matrix of cuDNN's documentation. A compile does not ask cuDNN.
@@ -82,7 +80,7 @@ def fuse(
     """The equations that stand for the second matmul. Raises Mismatch."""
     _check_matmuls(body, candidate, settings.min_flops)
     attention = matching.match(body, known, candidate.first)
-    form = masks.form_of(body, known, attention)
+    form = fused.form_of(body, known, attention)
     _check_support(attention, form, settings.capability)
     comparison.check(body, known, attention, form)
 

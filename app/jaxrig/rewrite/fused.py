@@ -1,18 +1,190 @@
 """The replacement of an attention: its operands in the kernel's layout, the kernel, and back.
 
 It reads its sizes from its arguments, so the very code that runs is compared on small ones.
+
+What the steps between the first matmul and the softmax come to, in the kernel's terms.
+
+The kernel takes a scale and then adds one bias. So the steps are replayed on scores of zero, and
+the result is that bias. Where the masks are constants they are looked at, since the kernel skips
+the hidden half of a causal attention only if it is told so.
+
+A row that is masked whole needs care. The script's softmax spreads it evenly, as all its scores
+have become the fill, or have been rounded away beside an added -1e9. The kernel would not.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrig.rewrite import masks
-from jaxrig.rewrite.attention import WIDTH, Attention, Operand
-from jaxrig.rewrite.masks import Form
+from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
+from jaxrig.rewrite.body import Body, Known
+
+HIDING = 1e3  # a score that is lowered by this much has no weight
+ABSORBING = 1e7  # beside this, fp32 loses a score
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    scale: float = 1.0
+    factors: tuple[int, ...] = ()  # the steps that scale the queries, as they are no constants
+    causal: bool = False
+    window: int | None = None  # keys, the query's own included
+    extra: Literal["mask", "bias"] | None = None  # what the kernel needs besides
+    learned: bool = False  # whether the bias has a gradient
+    hides_rows: bool = False  # a mask may cover a row
+    absorbs_rows: bool = False  # a bias may
+
+    def __str__(self) -> str:
+        parts = [f"a window of {self.window}" if self.window else "causal"] if self.causal else []
+        if self.extra:
+            parts.append("a learned bias" if self.learned else f"a {self.extra}")
+        return ", ".join(parts) or "no mask"
+
+
+def arranged(
+    x: Any, axes: Axes, groups: Sequence[Sequence[int]], sizes: dict[int, int], xp: Any
+) -> Any:
+    """With one axis for each group of labels. It has length 1 if `x` varies along none of them."""
+    x = x[tuple(0 if label is None else slice(None) for label in axes)] if axes else x
+    present = [label for label in axes if label is not None]
+    order = [label for group in groups for label in group]
+    x = xp.transpose(x, [present.index(label) for label in order if label in present])
+    x = x.reshape([sizes[label] if label in present else 1 for label in order])
+    wanted = {label for group in groups if set(group) & set(present) for label in group}
+    x = xp.broadcast_to(x, [sizes[label] if label in wanted else 1 for label in order])
+    return x.reshape([math.prod(sizes[a] for a in group if a in wanted) for group in groups])
+
+
+def like_scores(attention: Attention, step: Step, x: Any, sizes: dict[int, int], xp: Any) -> Any:
+    """[batch, heads, queries, keys]"""
+    heads = (*attention.heads, *attention.groups)
+    groups = (attention.batch, heads, [attention.queries], [attention.keys])
+    return arranged(x, step.operand.axes, groups, sizes, xp)
+
+
+def sizes_of(attention: Attention, shapes: Sequence[Sequence[int]]) -> dict[int, int]:
+    """By label, from the shapes of queries and keys."""
+    pairs = zip((attention.query, attention.key), shapes, strict=True)
+    return {
+        label: size
+        for operand, shape in pairs
+        for label, size in zip(operand.axes, shape, strict=True)
+        if label is not None
+    }
+
+
+def replayed(steps: Sequence[Step], operands: Sequence[Any], xp: Any) -> tuple[Any, Any]:
+    """What the steps make of scores of zero, and where no mask has put its fill."""
+    total, kept = xp.zeros((1, 1, 1, 1), np.float32), xp.ones((1, 1, 1, 1), bool)
+    started = False
+    for step, operand in zip(steps, operands, strict=True):
+        if step.kind == "mask":
+            keeps = operand if step.keeps_where else ~operand
+            total, kept = xp.where(keeps, total, np.float32(step.fill)), kept & keeps
+        elif step.kind in ("add", "sub"):
+            total = total + operand.astype(np.float32) * (1 if step.kind == "add" else -1)
+        elif started:
+            factor = operand.astype(np.float32)
+            total = total * factor if step.kind == "mul" else total / factor
+        started |= step.kind not in ("mul", "div")
+    return total, kept
+
+
+def _scaling(attention: Attention, values: Sequence[np.ndarray | None]) -> Form:
+    """A constant goes to the kernel. Anything else scales the queries, if it comes first."""
+    scale, factors, fills = 1.0, [], []
+    started = False
+    for index, (step, value) in enumerate(zip(attention.steps, values, strict=True)):
+        if step.kind not in ("mul", "div"):
+            started = True
+            fills += [step.fill] if step.kind == "mask" else []
+        elif value is not None and value.size == 1 and 0 < value.item() < math.inf:
+            factor = value.item() if step.kind == "mul" else 1 / value.item()
+            scale, fills = scale * factor, [fill * factor for fill in fills]
+        elif started or attention.keys in step.operand.axes:
+            raise Mismatch("the scores are scaled by more than a number")
+        else:
+            factors.append(index)
+    if any(not fill <= -HIDING for fill in fills):
+        raise Mismatch(f"a mask's fill of {max(fills):g} does not hide a score")
+    return Form(scale=scale, factors=tuple(factors))
+
+
+def _band(visible: np.ndarray, length: int) -> int | None:
+    """How many keys each query sees, if those are its own and the ones just before it."""
+    if visible.shape[-2:] != (length, length):
+        return None
+    width = int(visible[0, 0, -1].sum())
+    band = np.tri(length, dtype=bool) & ~np.tri(length, k=-width, dtype=bool)
+    return width if width and (visible == band).all() else None
+
+
+def _may_be_mask(body: Body, known: Known, step: Step) -> bool:
+    """Whether what is added could hold a number such as -1e9."""
+    ingredients = known.ingredients(body, step.operand.atom)
+    return any(each is None or (np.abs(each) >= ABSORBING).any() for each in ingredients)
+
+
+def _of_constants(form: Form, total: np.ndarray, kept: np.ndarray, length: int) -> Form:
+    """As if the steps that are constants were all."""
+    visible = total > -HIDING
+    top = total.max(-1, keepdims=True)
+    plain = not total[visible].any()
+    form = replace(form, extra="mask" if plain else "bias")
+    form = replace(form, hides_rows=not kept.any(-1).all())
+    form = replace(form, absorbs_rows=bool(((np.abs(top) >= ABSORBING) & kept).any()))
+    if plain and visible.all():
+        return replace(form, extra=None)
+    band = _band(visible, length)
+    if band == length:
+        return replace(form, causal=True, extra=None if plain else "bias")
+    if band and plain:  # cuDNN takes no bias with a window
+        return replace(form, causal=True, window=band, extra=None)
+    return form
+
+
+def form_of(body: Body, known: Known, attention: Attention) -> Form:
+    """Raises Mismatch."""
+    steps = attention.steps
+    if any(step.kind == "mask" and step.operand.atom.aval.dtype != bool for step in steps):
+        raise Mismatch("the scores are chosen by an index")
+    values = [known.value(body, step.operand.atom) for step in steps]
+    form = _scaling(attention, values)
+    sizes = sizes_of(attention, [each.atom.aval.shape for each in (attention.query, attention.key)])
+    pairs = [
+        pair for n, pair in enumerate(zip(steps, values, strict=True)) if n not in form.factors
+    ]
+    constant = [step for step, value in pairs if value is not None]
+    operands = [
+        like_scores(attention, s, value, sizes, np) for s, value in pairs if value is not None
+    ]
+    with np.errstate(all="ignore"):
+        total, kept = replayed(constant, operands, np)
+    square = sizes[attention.queries] == sizes[attention.keys]
+    form = _of_constants(form, total, kept, sizes[attention.keys] if square else 0)
+
+    changing = [step for step, value in pairs if value is None]
+    masks = [step for step in changing if step.kind == "mask"]
+    added = [step for step in changing if step.kind != "mask"]
+    if not changing:
+        return form
+    added_masks = any(_may_be_mask(body, known, step) for step in added)
+    if masks or added_masks or form.window:  # an emptied row may spread over later keys
+        form = replace(form, causal=False, window=None)
+    added_constant_mask = bool((kept & (np.abs(total) >= ABSORBING)).any())
+    return replace(
+        form,
+        extra="bias" if added or form.extra == "bias" else "mask",
+        learned=any(body.is_learned(step.operand.atom) for step in added),
+        hides_rows=form.hides_rows or bool(masks),
+        absorbs_rows=form.absorbs_rows or added_masks or (bool(masks) and added_constant_mask),
+    )
+
 
 Kernel = Callable[..., jax.Array]  # as jax.nn.dot_product_attention
 WIDTH_MULTIPLE = 8
@@ -70,7 +242,7 @@ def _with_masks(
     if form.absorbs_rows:
         # In such a row the scores count for nothing, and yet have their gradient. A second half of
         # each head takes their value away again, and passes none.
-        absorbed = _per_query(jnp.abs(top) >= masks.ABSORBING)
+        absorbed = _per_query(jnp.abs(top) >= ABSORBING)
         q = jnp.concatenate([q, jax.lax.stop_gradient(jnp.where(absorbed, -q, 0))], -1)
         k = jnp.concatenate([k, jax.lax.stop_gradient(k)], -1)
     # Less each row's largest, a bias keeps its precision in 16 bits, and no row is all hidden.
@@ -81,7 +253,7 @@ def _with_masks(
 def replacement(attention: Attention, form: Form, kernel: Kernel, *inputs: jax.Array) -> jax.Array:
     """The second matmul's result, from `attention.inputs`."""
     query, key, value, *rest = inputs
-    sizes = masks.sizes_of(attention, [query.shape, key.shape])
+    sizes = sizes_of(attention, [query.shape, key.shape])
 
     def tokens_first(
         x: jax.Array, operand: Operand, tokens: int, heads: Sequence[int]
@@ -90,27 +262,23 @@ def replacement(attention: Attention, form: Form, kernel: Kernel, *inputs: jax.A
         groups = (attention.batch, [tokens], heads, [WIDTH])
         widths = sizes | {WIDTH: x.shape[operand.axes.index(WIDTH)]}
         whole = [math.prod(widths[label] for label in group) for group in groups]
-        return jnp.broadcast_to(masks.arranged(x, operand.axes, groups, widths, jnp), whole)
+        return jnp.broadcast_to(arranged(x, operand.axes, groups, widths, jnp), whole)
 
     query_heads = (*attention.heads, *attention.groups)
     q = tokens_first(query, attention.query, attention.queries, query_heads)
     k = tokens_first(key, attention.key, attention.keys, attention.heads)
     v = tokens_first(value, attention.value, attention.keys, attention.heads)
     steps = attention.steps
-    operands = [
-        masks.like_scores(attention, s, x, sizes, jnp) for s, x in zip(steps, rest, strict=True)
-    ]
+    operands = [like_scores(attention, s, x, sizes, jnp) for s, x in zip(steps, rest, strict=True)]
     for index in form.factors:
         factor = _per_query(operands[index])
         q = q * factor if steps[index].kind == "mul" else q / factor
     if form.extra:
-        out = _with_masks(kernel, form, (q, k, v), *masks.replayed(steps, operands, jnp))
+        out = _with_masks(kernel, form, (q, k, v), *replayed(steps, operands, jnp))
     else:
         out = _call(kernel, form, q, k, v, None)
     if attention.zeroing:
-        _, kept = masks.replayed(
-            [attention.zeroing], [operands[steps.index(attention.zeroing)]], jnp
-        )
+        _, kept = replayed([attention.zeroing], [operands[steps.index(attention.zeroing)]], jnp)
         out = jnp.where(_per_query(kept.any(-1, keepdims=True)), out, 0)
 
     sizes[WIDTH] = out.shape[-1]

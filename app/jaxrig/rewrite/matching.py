@@ -17,8 +17,7 @@ from jax.extend.core import Literal, Var
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
-from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.known import ELEMENTWISE, IDENTITIES, Known, kept_axes
+from jaxrig.rewrite.body import ELEMENTWISE, IDENTITIES, Body, Known, kept_axes
 
 _LARGEST_EPSILON = 1e-6  # added to a sum that is at least 1
 _USED_TWICE = "the weights or scores are used elsewhere too"

@@ -18,8 +18,7 @@ import jax
 from jax._src.core import unsafe_am_i_under_a_jit, unsafe_am_i_under_a_vmap
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrig.hooks import cudnn_call
-from jaxrig.rewrite import aside, places
+from jaxrig.hooks import cudnn_call, jaxprs, steps
 from jaxrig.rewrite.editing import Editor, one_line
 from jaxrig.rewrite.record import Entry, Record
 from jaxrig.rewrite.settings import Settings
@@ -58,7 +57,7 @@ def _name(function: Function) -> str:
 
 def _definition(function: Function) -> str | None:
     code = getattr(_innermost(function), "__code__", None)
-    return f"{places.short_name(code.co_filename)}:{code.co_firstlineno}" if code else None
+    return f"{jaxprs.short_name(code.co_filename)}:{code.co_firstlineno}" if code else None
 
 
 def _edited(function: Function, chosen: Sequence[int], editor: Editor) -> Function:
@@ -146,7 +145,7 @@ class Rewriter:
         self, derive: Derive, function: Function, chosen: Sequence[int], given: Any
     ) -> Any:
         """`derive` applies JAX's own transformation to a function, and calls it with `given`."""
-        if _thread.differentiating or aside.is_here():
+        if _thread.differentiating or steps.is_aside():
             return derive(function)
         self.has_seen_one = True
         eager = not unsafe_am_i_under_a_jit()
@@ -195,3 +194,34 @@ class Rewriter:
         if self.settings.flash and self.settings.capability:
             cudnn_call.install()
         return lambda: vars(jax).update(originals)
+
+
+_NO_GRADIENT = "no function went through jax.grad, jax.value_and_grad or jax.vjp"
+
+
+class Rewrites:
+    def __init__(
+        self, settings: Settings, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None
+    ) -> None:
+        """JAX must be imported, and the script must not have taken its names from it yet."""
+        self.settings, self.record = settings, Record(on_change)
+        self._rewriter = None
+        if settings.edits_loss and not settings.obstacle:
+            self._rewriter = Rewriter(settings, self.record)
+            self._rewriter.install()
+        self._splitter = None
+        if settings.data_parallel:
+            from jaxrig.rewrite import data_parallel
+
+            self._splitter = data_parallel.Splitter(self.record)
+            self._splitter.install()
+
+    def finish(self) -> dict[str, Any]:
+        """The whole record, which says so too if nothing came to be rewritten."""
+        if self.settings.edits_loss and not (self._rewriter and self._rewriter.has_seen_one):
+            reason = self.settings.obstacle or _NO_GRADIENT
+            entry = Entry(rewrite=self.settings.first, operation="function", reason=reason)
+            self.record.add("", [entry])
+        if self._splitter:
+            self._splitter.finish()
+        return self.record.to_json()
