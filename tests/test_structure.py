@@ -5,7 +5,7 @@ import graphlib
 
 from support import ROOT
 
-ORDER = """util migrations report hardware config flags cluster rewrite rank data
+ORDER = """util migrations report hardware config flags cluster hooks rewrite rank data
 train llama workload job launch advice plan trace bench commands cli __main__""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {
@@ -39,3 +39,10 @@ def test_imports_go_one_way():
     backwards = [(a, b) for a in graph for b in graph[a] if place(b) > place(a)]
     assert backwards == [("config.schema", "llama.config")]  # the model brings its own sections
     graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
+
+
+def test_only_hooks_has_jaxs_private_names():
+    users = {module for module, path in MODULES.items() if "jax._src" in path.read_text()}
+    outside = {module for module in users if not module.startswith("hooks.")}
+    assert "hooks.steps" in users
+    assert outside <= {"job.rank_signs"}  # it looks for one in a script's text

@@ -41,6 +41,9 @@ SCRIPTS = {"plain": WITHOUT_JAX, "joining": BEFORE_JOINING, "collective": IN_A_C
 STOP = "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)"
 
 
+PEER_DIED = "Terminating process because the JAX distributed service detected fatal errors."
+
+
 def with_jax(*row):
     return pytest.param(*row, marks=pytest.mark.ranks)
 
@@ -170,6 +173,26 @@ def test_a_fatal_error_is_plain_and_never_restarted(cli):
     code = "from jaxrig.rank.channel import Fatal\nraise Fatal('no good', remedy='mend it', code=3)"
     result = cli("launch.restarts=2", RANKS, "--", cli.write("job.py", code))
     assert (result.code, result.err.splitlines()[1:]) == (3, ["error: no good", "remedy: mend it"])
+
+
+def test_a_rank_that_jax_aborts_because_its_peer_has_died_is_not_blamed(cli):
+    script = """
+        import atexit, os, resource, sys, time
+        from jaxrig.rank.channel import Fatal
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        def wait_for(name):
+            while not os.path.exists(name):
+                time.sleep(0.001)
+        if os.environ["RANK"] == "0":
+            wait_for("started")
+            atexit.register(open, "failed", "w")
+            raise Fatal("no good", code=3)
+        open("started", "w").close()
+        wait_for("failed")
+        print(sys.argv[1], file=sys.stderr)
+        os.abort()
+    """
+    assert cli(RANKS, "--", cli.write("job.py", script), PEER_DIED).code == 3
 
 
 def test_ranks_that_ignore_sigterm_are_killed_after_the_grace(cli):

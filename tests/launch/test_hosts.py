@@ -38,16 +38,23 @@ def test_hosts_start_in_any_order_and_train_as_one_host_would(cli, node):
 @pytest.mark.parametrize(
     ("words", "environ", "mentions"),
     [
-        (["xla=cublas"], {}, "xla_gpu_enable_triton_gemm is false on node 1"),
-        (["train.seed=5"], {}, "train.seed is 5 on node 1"),
-        ([], {"NCCL_ALGO": "Tree"}, "NCCL_ALGO is Tree on node 1"),
-        (["launch.processes=2"], {}, "launch.processes is 2 on node 1"),
-        (["launch.nodes=3"], {}, "launch.nodes=3"),
+        (
+            ["xla=cublas", "train.seed=5"],
+            {"NCCL_ALGO": "Tree"},
+            ["xla_gpu_enable_triton_gemm is false", "train.seed is 5", "NCCL_ALGO is Tree"],
+        ),
+        (["launch.processes=2"], {}, ["launch.processes is 2"]),
     ],
 )
 def test_hosts_that_differ_both_stop_and_say_how(cli, node, words, environ, mentions):
     for job in (node(0), node(1, *words, **environ)):
-        job.finish(60).refused(mentions)
+        job.finish(60).refused(*(f"{each} on node 1" for each in mentions))
+    assert not list(cli.folder.glob("outputs/*/rank-*"))
+
+
+def test_hosts_that_count_the_nodes_differently_both_stop(cli, node):
+    for job in (node(0), node(1, "launch.nodes=3")):
+        job.finish(60).refused("launch.nodes=3")
     assert not list(cli.folder.glob("outputs/*/rank-*"))
 
 
@@ -63,9 +70,13 @@ def test_two_hosts_with_one_node_rank(node, ranks, nodes):
         job.finish(60).refused(f"two hosts have launch.node_rank={ranks[-1]}")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_host_that_never_comes(node, rank):
-    node(rank, "launch.join_seconds=1").finish(20).refused(f"node {1 - rank} never came")
+def test_a_host_that_never_comes(node):
+    jobs = []
+    for rank in (0, 1):
+        node.port = free_port()  # so that they do not find each other
+        jobs.append(node(rank, "launch.join_seconds=1"))
+    for rank, job in enumerate(jobs):
+        job.finish(20).refused(f"node {1 - rank} never came")
 
 
 @pytest.mark.ranks

@@ -103,15 +103,13 @@ def test_one_spelling_of_the_memory_fraction_is_left(cli, words, users, fraction
     assert (environ[OLD], NEW in environ) == (fraction, False)
 
 
-def test_an_override_wins_and_its_value_is_never_shown(cli):
-    environ, said = at_backend(cli, "os.environ['MY_TOKEN'] = 'own-value'", "++env.MY_TOKEN=s3cr3t")
+def test_an_override_wins_unseen_and_a_scripts_variables_are_checked_like_the_users(cli):
+    code = "os.environ.update(MY_TOKEN='own-value', XLA_PYTHON_CLIENT_PREALLOCATE='FALSE')"
+    environ, said = at_backend(cli, code, "++env.MY_TOKEN=s3cr3t")
     assert (environ["MY_TOKEN"], "++env.MY_TOKEN wins" in said) == ("s3cr3t", True)
     assert "s3cr3t" not in said and "own-value" not in said
-
-
-def test_a_scripts_variables_are_checked_like_the_users(cli):
-    environ, said = at_backend(cli, "os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'FALSE'")
-    assert (environ["XLA_PYTHON_CLIENT_PREALLOCATE"], "the script" in said) == ("false", True)
+    (note,) = [line for line in said.splitlines() if "PREALLOCATE" in line]
+    assert (environ["XLA_PYTHON_CLIENT_PREALLOCATE"], "the script" in note) == ("false", True)
     script = cli.write("bad.py", f"import os\nos.environ[{OLD!r}] = '85'\n{AT_BACKEND}")
     cli("--", script).refused("more than the whole GPU", "the script")
 

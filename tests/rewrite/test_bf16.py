@@ -18,7 +18,9 @@ def layer(w, x):
 
 
 def outcomes(function, params=W, **settings):
-    return differentiate(function, params, bf16=True, **settings), differentiate(function, params)
+    return differentiate(function, params, passes=("bf16",), **settings), differentiate(
+        function, params
+    )
 
 
 def on_two_devices(w):
@@ -61,7 +63,7 @@ def test_a_gradient_inside_pmap():
             jax.pmap(lambda *x: step(*x), "data", in_axes=(None, 0))(W, X.reshape(2, 4, 16))
         )
 
-    with installed(bf16=True) as record:
+    with installed(passes=("bf16",)) as record:
         found = gradient()
     assert record.to_json()["summary"] == "1 matmul in bf16"
     assert 0 < np.abs(found - gradient()).max() < 0.05
@@ -114,7 +116,7 @@ def head(w, x):
     ],
 )
 def test_what_is_small_or_excluded_is_left(settings, changed):
-    found = differentiate(lambda w: head(w, layer(w, X)), W, bf16=True, **settings)
+    found = differentiate(lambda w: head(w, layer(w, X)), W, passes=("bf16",), **settings)
     assert (found.count("changed", "matmul"), found.count("left", "matmul")) == (
         changed,
         2 - changed,
@@ -122,7 +124,7 @@ def test_what_is_small_or_excluded_is_left(settings, changed):
 
 
 def test_a_pattern_that_names_nothing_is_reported():
-    found = differentiate(lambda w: head(w, X), W, bf16=True, exclude=("haed",))
+    found = differentiate(lambda w: head(w, X), W, passes=("bf16",), exclude=("haed",))
     assert found.record["summary"] == "1 matmul in bf16; rewrite.exclude's haed names no matmul"
 
 
@@ -135,7 +137,7 @@ def test_only_the_differentiated_function_changes_and_its_other_results_pass():
         assert (extra["name"], extra["count"]) == ("text", 3)
         return w @ w, gradient
 
-    with installed(bf16=True) as record:
+    with installed(passes=("bf16",)) as record:
         outside, _ = jax.jit(step)(W)
     np.testing.assert_allclose(outside, W @ W, atol=1e-5)
     (row,) = record.to_json()["changed"]
@@ -145,7 +147,7 @@ def test_only_the_differentiated_function_changes_and_its_other_results_pass():
 
 def test_an_eager_gradient_keeps_its_jits_compiled(caplog):
     loss = jax.jit(lambda w: layer(w, X).sum())
-    with installed(bf16=True) as record:
+    with installed(passes=("bf16",)) as record:
         first = jax.grad(loss)(W)
         with jax.log_compiles():
             jax.grad(loss)(W)
@@ -158,22 +160,22 @@ def test_a_function_that_cannot_be_traced_runs_as_it_is():
     def loss(w):
         return layer(w, X).sum() if w[0, 0] < 99 else 0.0
 
-    with installed(bf16=True) as record:
+    with installed(passes=("bf16",)) as record:
         found = jax.grad(loss)(W)
     np.testing.assert_array_equal(found, jax.grad(loss)(W))
     assert "nothing was changed; rewriting loss raised Tracer" in record.to_json()["summary"]
 
 
 def test_a_fault_of_the_scripts_own_is_raised_as_it_would_be():
-    with installed(bf16=True) as record, pytest.raises(ZeroDivisionError) as raised:
+    with installed(passes=("bf16",)) as record, pytest.raises(ZeroDivisionError) as raised:
         jax.grad(lambda w: 1 / 0)(W)
-    assert (raised.value.__context__, len(record)) == (None, 0)
+    assert (raised.value.__context__, record.to_json()["summary"]) == (None, "")
 
 
 def test_a_gradient_that_is_differentiated_again_is_left():
     def slope(w):
         return jax.jvp(jax.grad(lambda w: layer(w, X).sum()), (w,), (w,))[1]
 
-    with installed(bf16=True, flash=True):
+    with installed(passes=("bf16", "flash")):
         found = jax.jit(lambda w: slope(w))(W)
     np.testing.assert_array_equal(found, jax.jit(slope)(W))

@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 from jaxrig.config import arms, overrides
+from jaxrig.rewrite import bf16, flash
+from jaxrig.rewrite.passes import PASSES
 from jaxrig.rewrite.record import SMALL, Entry, summary
 from support import EXAMPLE, ROOT
 from support.in_process import InProcess
@@ -52,15 +54,22 @@ def test_bench_puts_a_rewrite_on_trial(words):
     assert (arm.name, values) == ("rewrite=fast", [None, "fast"])
 
 
+def test_each_pass_has_a_switch_and_an_option(jaxrig):
+    for each in PASSES:
+        assert switches(jaxrig.config(f"rewrite={each.name}")) == {each.name}
+
+
 def test_the_line():
     matmul = Entry(rewrite="bf16", operation="matmul")
     attention = Entry(rewrite="flash", operation="attention")
     dropout = Entry(rewrite="flash", operation="attention", source="model.py:88", reason="dropout")
     small = Entry(rewrite="bf16", operation="matmul", source="model.py:3", reason=SMALL)
-    assert summary([matmul] * 148 + [small] + [attention] * 12 + [dropout]) == (
+    matmuls, attentions = [matmul] * 148 + [small], [attention] * 12 + [dropout]
+    changes = [bf16.PASS.summary(matmuls), flash.PASS.summary(attentions)]
+    assert summary(matmuls + attentions, changes) == (
         "148 matmuls in bf16; 12 of 13 attentions fused; 1 left: dropout at model.py:88"
     )
-    assert summary([small]) == f"nothing was changed; 1 left: {SMALL} at model.py:3"
+    assert summary([small], []) == f"nothing was changed; 1 left: {SMALL} at model.py:3"
 
 
 @pytest.mark.ranks
@@ -84,7 +93,9 @@ def test_a_script_learns_as_it_did(cli):
 
 @pytest.mark.ranks
 def test_a_workload_on_two_ranks(cli):
-    result = cli(EXAMPLE, "rewrite=fast", "rewrite.min_flops=0", "train.steps=2").ok()
+    result = cli(
+        EXAMPLE, "rewrite=fast", "rewrite.min_flops=0", "train.steps=2", "checkpoint.save=false"
+    ).ok()
     assert result.err.count("rewrite: 4 matmuls in bf16\n") == 1
 
 

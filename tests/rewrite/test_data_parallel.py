@@ -170,7 +170,7 @@ GUESSES = {
 
 @pytest.mark.parametrize(("function", "arguments", "axes"), GUESSES.values(), ids=GUESSES)
 def test_the_batch_is_found(function, arguments, axes):
-    assert data_parallel.axes(jax.make_jaxpr(function)(*arguments), arguments) == axes
+    assert data_parallel.batch_axes(jax.make_jaxpr(function)(*arguments), arguments) == axes
 
 
 def test_a_wrong_guess_changes_no_number():

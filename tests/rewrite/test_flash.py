@@ -37,7 +37,7 @@ def by_hand(change=lambda s: s, softmax=jax.nn.softmax, after=lambda w: w):
 
 
 def outcomes(function, params=QKV, *data):
-    return differentiate(function, params, *data, flash=True), differentiate(
+    return differentiate(function, params, *data, passes=("flash",)), differentiate(
         function, params, *data
     )
 
@@ -283,7 +283,7 @@ def test_what_is_not_plain_attention_is_left_with_its_reason(function, reason):
 
 def test_a_gradient_inside_vmap_is_left_even_behind_a_jit():
     gradient = jax.jit(lambda qkv: jax.grad(lambda qkv: by_hand()(qkv).sum())(qkv))
-    with installed(flash=True) as record:
+    with installed(passes=("flash",)) as record:
         jax.eval_shape(jax.vmap(gradient), [x[None] for x in QKV])
     assert "1 left: the gradient is taken inside vmap" in record.to_json()["summary"]
 
@@ -318,11 +318,32 @@ def test_a_planted_wrong_match_is_caught_by_the_comparison(monkeypatch, wrong):
 
 
 def test_a_replacement_with_only_a_wrong_gradient_is_caught(monkeypatch):
-    right = flash.fused.replacement
+    right = fused.replacement
 
     def wrong(attention, form, kernel, query, *rest):
         return right(attention, form, kernel, jax.lax.stop_gradient(query), *rest)
 
-    monkeypatch.setattr(flash.fused, "replacement", wrong)
+    monkeypatch.setattr(fused, "replacement", wrong)
     monkeypatch.setattr(comparison, "_verdicts", {})
     assert_left(by_hand(), "its replacement has another gradient")
+
+
+def test_if_jax_raises_on_the_fused_attention_the_other_passes_still_run(monkeypatch):
+    @jax.custom_vjp
+    def faulty(x):
+        return x
+
+    faulty.defvjp(lambda x: (x, None), lambda *_: 1 / 0)
+    kernel = flash._kernel
+    monkeypatch.setattr(flash, "_kernel", lambda *given, **named: faulty(kernel(*given, **named)))
+    with installed(passes=("bf16", "flash")) as record:
+        jax.eval_shape(jax.grad(lambda qkv: by_hand()(qkv).sum()), QKV)
+    summary = record.to_json()["summary"]
+    assert summary.startswith("2 matmuls in bf16; fusing the attention of <lambda> raised Zero")
+
+
+@pytest.mark.parametrize(("capability", "width"), [((10, 0), 192), ((12, 0), 256)])
+def test_heads_that_this_gpus_cudnn_refuses_are_left(capability, width):
+    with installed(passes=("flash",), capability=capability) as record:
+        jax.eval_shape(jax.grad(lambda qkv: by_hand()(qkv).sum()), [normal(B, T, H, width)] * 3)
+    assert f"heads of width {width}, and cuDNN takes 128" in record.to_json()["summary"]

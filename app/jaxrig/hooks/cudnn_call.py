@@ -1,10 +1,10 @@
-"""Let cuDNN's attention run in a program whose shardings XLA chooses.
+"""JAX's call of cuDNN's attention: its checks of the GPU, and its rule for splitting the call.
 
-JAX's rule for splitting that call takes each operand as it finds it. It raises during the compile
-if the keys are split otherwise than the queries, or the sequence at all, and it hands each device
-the whole of a mask or of the lengths beside a part of the batch. A script's own attention had no
-such limits. So the rule is shown every operand split like the queries, over batch and heads alone,
-and XLA moves what is not. `test_sharded_attention` fails if JAX's private rule changes.
+That rule takes each operand as it finds it. It raises during the compile if the keys are split
+otherwise than the queries, or the sequence at all, and it hands each device the whole of a mask or
+of the lengths beside a part of the batch. A script's own attention had no such limits. So the rule
+is shown every operand split like the queries, over batch and heads alone, and XLA moves what is
+not. `test_sharded_attention` fails if JAX's private rule changes.
 """
 
 import functools
@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src.cudnn import fused_attention_stablehlo as attention
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -21,6 +22,17 @@ _LAYOUT_ARGUMENT, _TOKENS_FIRST = 5, 0
 _BIAS, _LENGTHS, _STATISTICS = 3, (4, 5), 10
 _LIKE_QUERIES = (0, 1, 2, 11, 12)  # queries, keys, values, the result and its gradient
 _OFFSETS = 6  # of packed rows, which are a script's own call
+
+
+def check_against(capability: tuple[int, int]) -> None:
+    """JAX asks its default backend for the compute capability. Under `plan` that is the CPU, so it
+    would refuse all that needs Hopper."""
+
+    def version(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split(".")))
+
+    attention.check_compute_capability = lambda text: capability >= version(text)
+    attention.is_cuda_compute_capability_equal = lambda text: capability == version(text)
 
 
 def _dividing(mesh: Any, axes: Any, *sizes: int) -> Any:
@@ -66,7 +78,7 @@ def _with_aligned_operands(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def install() -> None:
+def align_operands() -> None:
     call = custom_partitioning.__call__
 
     def aligning_call(self: Any, *arguments: Any, **keywords: Any) -> Any:

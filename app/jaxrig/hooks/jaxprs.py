@@ -1,90 +1,36 @@
-"""Taking jaxprs apart and putting them together, alike on each JAX that jaxrig is tested on."""
+"""Reading jaxprs and putting them together, alike on each JAX that jaxrig is tested on.
+
+The launcher imports this with `plan`, so JAX is imported only inside the functions that need it.
+"""
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
-
-import jax
-import jax.numpy as jnp
-from jax._src import config
-from jax._src.core import extend_axis_env_nd
-from jax.extend.core import Literal, Var
-
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-def _frames(equation: Any) -> Iterator[Any]:
-    """From the innermost to the function that is differentiated, without JAX's own."""
-    traceback = equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if frame.file_name.startswith(_OUR_FOLDER + "rewrite"):
-            return
-        if not frame.file_name.startswith((JAX_FOLDER, _OUR_FOLDER + "rank", "<frozen")):
-            yield frame
-
-
-def _is_installed(file: str) -> bool:
-    return "-packages" + os.sep in file or file.startswith(os.path.dirname(os.__file__))
-
-
-@cache
-def short_name(file: str) -> str:
-    return file.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
-
-
-def source(equation: Any) -> str | None:
-    """The user's own line, or where the whole model is installed, the library's."""
-    frames = list(_frames(equation))
-    own = [frame for frame in frames if not _is_installed(frame.file_name)] or frames
-    return f"{short_name(own[0].file_name)}:{own[0].line_num}" if own else None
-
-
-def scope(enclosing: Sequence[Any], equation: Any) -> str:
-    names = (str(each.source_info.name_stack) for each in (*enclosing, equation))
-    return "/".join(filter(None, names))
-
-
-def _runs_of(path: str) -> set[str]:
-    """a/b/c gives a, a/b, b/c and so on, so that a pattern may name any stretch of it."""
-    parts = path.split("/")
-    ends = range(1, len(parts) + 1)
-    return {"/".join(parts[start:end]) for end in ends for start in range(end)}
-
-
-def matching_pattern(
-    patterns: Sequence[str], enclosing: Sequence[Any], equation: Any
-) -> str | None:
-    """The first pattern that names one of its scopes, files, lines or functions."""
-    if not patterns:
-        return None
-    scopes = scope(enclosing, equation)
-    names = _runs_of(scopes) | _runs_of(scopes.replace("(", "/").replace(")", ""))
-    for each in (*enclosing, equation):
-        for frame in _frames(each):
-            file = os.path.basename(frame.file_name)
-            names |= _runs_of(frame.file_name) | _runs_of(frame.function_name.replace(".", "/"))
-            names |= {frame.function_name, f"{file}:{frame.line_num}"}
-            names.add(f"{short_name(frame.file_name)}:{frame.line_num}")
-    for pattern in patterns:
-        if any(fnmatchcase(name, pattern.removeprefix("./").rstrip("/")) for name in names):
-            return pattern
-    return None
-
 
 Atom = Any  # a Var or a Literal
 Equation = Any
 Jaxpr = Any  # open or closed: JAX has made the two one class since 0.11
+# JAX marks the name stack of a gradient's equations with this, and so the names of its operations.
+BACKWARD = "transpose("
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_SCRIPT = (_OUR_FOLDER + "rank", _OUR_FOLDER + "hooks", _OUR_FOLDER + "plan", "<frozen")
+
+
+@cache
+def jax_folder() -> str:
+    import jax
+
+    return os.path.dirname(jax.__file__) + os.sep
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def constants(jaxpr: Jaxpr) -> dict[Var, Any]:
+def constants(jaxpr: Jaxpr) -> dict[Atom, Any]:
     return dict(zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
 
 
@@ -100,18 +46,53 @@ def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
                 yield each
 
 
-def everything_in(equation: Equation) -> Iterator[Equation]:
-    for jaxpr in inner_jaxprs(equation):
-        for inner in jaxpr.eqns:
-            yield inner
-            yield from everything_in(inner)
+def equations_of(*jaxprs: Jaxpr) -> Iterator[Equation]:
+    """With those of all the levels inside."""
+    for jaxpr in jaxprs:
+        for equation in jaxpr.eqns:
+            yield equation
+            yield from equations_of(*inner_jaxprs(equation))
+
+
+def primitives(*jaxprs: Jaxpr) -> set[str]:
+    return {equation.primitive.name for equation in equations_of(*jaxprs)}
+
+
+def is_marked(equation: Equation, mark: str) -> bool:
+    return mark in str(equation.source_info.name_stack)
+
+
+def has_backward_pass(jaxpr: Jaxpr) -> bool:
+    return any(is_marked(equation, BACKWARD) for equation in equations_of(jaxpr))
+
+
+def products(equation: Equation) -> int:
+    """How many products make one number of a matmul's or a convolution's result."""
+    if equation.primitive.name == "dot_general":
+        (contracting, _), _ = equation.params["dimension_numbers"]
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in contracting)
+    kernel = equation.invars[1].aval
+    return kernel.size // kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+
+
+def flops(equation: Equation) -> int:
+    return 2 * equation.outvars[0].aval.size * products(equation)
+
+
+def origin(jaxpr: Jaxpr) -> str:
+    """Its function's name, file and line."""
+    return opened(jaxpr).debug_info.func_src_info or ""
 
 
 def variables(atoms: Sequence[Atom]) -> list[Atom]:
+    from jax.extend.core import Literal
+
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def is_float(atom: Atom) -> bool:
+    import jax.numpy as jnp
+
     return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
 
@@ -122,6 +103,8 @@ def inlined(
 
     Without `own_lines`, the copy has the caller's source line too.
     """
+    from jax.extend.core import Literal, Var
+
     inner = opened(jaxpr)
     names = dict(zip(inner.invars, arguments, strict=True))
     names |= {var: Literal(value, var.aval) for var, value in constants(jaxpr).items()}
@@ -153,10 +136,13 @@ def traced(
 ) -> Jaxpr:
     """With the arguments' shardings, on the mesh of the equation `place`, and inside any shard_map
     among those that enclose it. JAX has no public way to go back into one."""
+    import jax
+    from jax._src import config, core
+
     with contextlib.ExitStack() as contexts:
         for level in enclosing:
             if level.primitive.name == "shard_map":
-                contexts.enter_context(extend_axis_env_nd(level.params["mesh"].shape.items()))
+                contexts.enter_context(core.extend_axis_env_nd(level.params["mesh"].shape.items()))
                 contexts.enter_context(config._check_vma(level.params["check_vma"]))
         contexts.enter_context(place.ctx.manager)
         return jax.make_jaxpr(function)(*(atom.aval for atom in arguments))
@@ -182,3 +168,41 @@ def alive(equations: Sequence[Equation], results: Sequence[Atom]) -> list[Equati
             needed.update(variables(equation.invars))
             kept.append(equation)
     return kept[::-1]
+
+
+def frames(equation: Equation) -> Iterator[Any]:
+    """From the innermost to the function that is differentiated, without JAX's own."""
+    traceback = equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.file_name.startswith(_OUR_FOLDER + "rewrite"):
+            return
+        if not frame.file_name.startswith((jax_folder(), *_NOT_THE_SCRIPT)):
+            yield frame
+
+
+@cache
+def short_name(file: str) -> str:
+    return file.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+
+
+def users_line(places: Iterable[tuple[str, int | None]]) -> str | None:
+    """The first of these files and lines that is neither jaxrig's nor installed."""
+    others = (*_NOT_THE_SCRIPT, _OUR_FOLDER + "rewrite", "<", os.path.dirname(os.__file__))
+    for file, line in places:
+        if "-packages" + os.sep not in file and not file.startswith(others):
+            return f"{short_name(file)}:{line}"
+    return None
+
+
+def source(equation: Equation) -> str | None:
+    """The user's own line, or where the whole model is installed, the library's."""
+    places = [(frame.file_name, frame.line_num) for frame in frames(equation)]
+    if not places:
+        return None
+    file, line = places[0]
+    return users_line(places) or f"{short_name(file)}:{line}"
+
+
+def scope(enclosing: Sequence[Equation], equation: Equation) -> str:
+    names = (str(each.source_info.name_stack) for each in (*enclosing, equation))
+    return "/".join(filter(None, names))

@@ -17,19 +17,24 @@ from functools import partial
 from typing import Any, NoReturn
 
 import jax
-from jax._src import distributed, sharding_impls, source_info_util, xla_bridge
-from jax._src.interpreters import mlir, pxla
+from jax._src import sharding_impls, xla_bridge
+from jax._src.interpreters import mlir
 from jax.experimental import topologies
 
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
-from jaxrig.hooks import stand_ins, steps
-from jaxrig.plan import cudnn, traced
+from jaxrig.hooks import cudnn_call, jaxprs, stand_ins, startup, steps
 from jaxrig.util.errors import UsageError
+
+_JAX_FOLDER = jaxprs.jax_folder()
+_GPU_ONLY = ("dot_product_attention", "pallas_call", "ffi_call", "scaled_matmul", "te_", "triton")
+_MOST_CPU_FLOPS = 2e10  # a program before the step that needs more is skipped
+# Whatever the script has set. A program compiled without a GPU must not reach a compile cache.
+_FIXED = {"jax_enable_compilation_cache": False, "jax_enable_pgle": False}
 
 
 def target_config(gpu: GpuModel) -> str:
-    """The proto in text form. A field left out can silently change the compiled program.
+    """XLA's GpuTargetConfigProto as text. A field left out can silently change the program.
 
     Without `runtime_version`, for one, XLA takes CUDA for too old and turns FP8 matmuls into bf16.
     """
@@ -69,12 +74,6 @@ def absent_gpus(gpu: GpuModel, hosts: int, per_host: int) -> list[Any]:
         platform="cuda", target_config=target_config(gpu), topology=f"{hosts}x1x{per_host}"
     )
     return list(topology.devices)
-
-
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_MOST_CPU_FLOPS = 2e10  # a program before the step that needs more is skipped
-# Whatever the script has set. A program compiled without a GPU must not reach a compile cache.
-_FIXED = {"jax_enable_compilation_cache": False, "jax_enable_pgle": False}
 
 
 @dataclass(frozen=True)
@@ -152,15 +151,13 @@ def _pose_as(gpu: GpuModel) -> None:
     for name in ("devices", "local_devices", "device_count", "local_device_count"):
         setattr(jax, name, on_cpu(getattr(jax, name)))
     jax.default_backend = lambda: "cpu" if _asked_by_jax() else "gpu"
-    cudnn.check_against(gpu)
+    cudnn_call.check_against(gpu.capability)
 
 
 def stand_in_devices(gpu: GpuModel, count: int, before_start: Callable[[], None]) -> None:
     """One process has all the devices, whatever platform, count or cluster the script asks for."""
-    backends = xla_bridge.backends
 
-    def first_backends() -> Any:
-        xla_bridge.backends = backends
+    def start(backends: Callable[[], Any]) -> Any:
         before_start()
         _fix_config()
         jax.config.update("jax_platforms", "cpu")
@@ -171,8 +168,8 @@ def stand_in_devices(gpu: GpuModel, count: int, before_start: Callable[[], None]
     def initialize(*_: Any, **__: Any) -> None:
         """There is no cluster to join, and looking for one may query a cloud's metadata address."""
 
-    xla_bridge.backends = first_backends
-    jax.distributed.initialize = distributed.initialize = initialize
+    startup.before_backend(start)
+    startup.replace_initialize(initialize)
     _pose_as(gpu)
 
 
@@ -189,14 +186,18 @@ def _allow_host_callbacks() -> None:
 class Watch:
     """Sees each program that the script is about to compile."""
 
-    def __init__(self, wanted: str | None, on_step: Callable[[Step, Any], NoReturn]) -> None:
-        self.wanted, self.on_step = wanted, on_step
+    def __init__(
+        self,
+        wanted: str | None,
+        on_step: Callable[[Step, Any], NoReturn],
+        flops: Callable[[Any], int | None],
+    ) -> None:
+        self.wanted, self.on_step, self._flops = wanted, on_step, flops
         self.seen: list[str] = []  # the script's own jitted functions
         self.lowered: Step | None = None  # a step that the script has not compiled yet
         self.eager_gradient = False
         try:
-            self._lower = pxla.lower_sharding_computation
-            pxla.lower_sharding_computation = self._on_lowering
+            steps.on_lowering(self._on_lowering)
             _allow_host_callbacks()
             stand_ins.install()
         except AttributeError as error:
@@ -208,16 +209,11 @@ class Watch:
     def _is_step(self, name: str, jaxpr: Any) -> bool:
         if self.wanted:
             return self.wanted.rpartition(".")[2] == name.rpartition(".")[2]
-        if "transpose(" in str(source_info_util.current_name_stack()):
-            self.eager_gradient = True  # this is one piece of a backward pass, and not a step
-            return False
-        return traced.has_backward_pass(jaxpr)
+        self.eager_gradient |= steps.in_eager_gradient()
+        return steps.is_step(jaxpr)
 
-    def _on_lowering(self, jaxpr: Any, api: str, name: str, *more: Any, **named: Any) -> Any:
-        lower = partial(self._lower, jaxpr, api, name, *more, **named)
-        if steps.is_aside():
-            return lower()
-        where = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
+    def _on_lowering(self, name: str, jaxpr: Any, lower: Callable[..., Any]) -> Any:
+        where = jaxprs.origin(jaxpr)
         if f"{_JAX_FOLDER}_src{os.sep}pmap.py" in where:  # JAX hides the function's own name
             name, where = "pmap", ""
         if _JAX_FOLDER not in where and name not in self.seen:
@@ -227,9 +223,9 @@ class Watch:
             self.lowered = step = Step(name, jaxpr, lowering)
             lowering.compile = lambda options=None, **_: self.on_step(step, options)
             return lowering
-        on_cpu = not traced.needs_gpu(jaxpr)
+        on_cpu = not any(each.startswith(_GPU_ONLY) for each in jaxprs.primitives(jaxpr))
         lowering = lower() if on_cpu else lower(lowering_platforms=("cuda",))
-        never_run = not on_cpu or (traced.work(jaxpr).flops or 0) > _MOST_CPU_FLOPS
+        never_run = not on_cpu or (self._flops(jaxpr) or 0) > _MOST_CPU_FLOPS
         if never_run or stand_ins.is_large(jaxpr.out_avals):
             compile_for_cpu = lowering.compile
             lowering.compile = lambda *options, **named: stand_ins.Skippable(

@@ -6,7 +6,7 @@ that the kernel has promised but never touched, which read as zeros.
 
 An array is made by a program, by a transfer, or from a callback. No public hook sees the first two
 when they come from an eager operation, such as the `zeros_like` in an optimizer's `init`. So this
-module replaces two of JAX's own functions, and `interception` a third.
+module replaces two of JAX's own functions, and `planning` a third.
 """
 
 import math

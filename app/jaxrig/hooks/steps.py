@@ -1,23 +1,20 @@
-"""The private names of JAX by which a script's step is seen, and run on other devices.
+"""Which of a script's programs is its step, and the two places where it can be caught.
 
-Every jitted call that JAX's C++ cache cannot serve comes through one Python function, with its
-jaxpr and its arguments as a flat list. That holds for `nnx.jit`, `eqx.filter_jit` and Keras, and
-whatever is static. A call that is not taken there is cached as ever, and costs nothing afterwards.
-A wrapper of `jax.jit` would have to look at every call of every function.
-`test_jax_still_lets_a_step_be_seen_and_split` fails if any of this moves.
-
-Compute on the host's CPU while JAX is in the middle of tracing the script.
-
-JAX keeps its traces, meshes and axis names for each thread, so a new thread has none of them.
+Every program is lowered by one Python function. And every jitted call that JAX's C++ cache cannot
+serve comes through another, with its jaxpr and its arguments as a flat list. That holds for
+`nnx.jit`, `eqx.filter_jit` and Keras, and whatever is static. A call that is not taken there is
+cached as ever, and costs nothing afterwards. A wrapper of `jax.jit` would have to look at every
+call of every function.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-from jax._src import array, pjit, sharding_impls, source_info_util
+from jax._src import array, core, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import pxla
 
 from jaxrig.hooks import jaxprs
@@ -25,6 +22,8 @@ from jaxrig.hooks import jaxprs
 _THREAD = "jaxrig-rewrite"
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 Result = TypeVar("Result")
+Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
+Undo = Callable[[], None]
 
 
 def is_aside() -> bool:
@@ -33,6 +32,9 @@ def is_aside() -> bool:
 
 
 def aside(function: Callable[[], Result]) -> Result:
+    """Compute on the host's CPU while JAX is in the middle of tracing the script. JAX keeps its
+    traces, meshes and axis names for each thread, so a new thread has none of them."""
+
     def on_cpu() -> Result:
         with (
             jax.default_device(jax.local_devices(backend="cpu")[0]),
@@ -53,39 +55,54 @@ def compiled_aside(function: Callable[..., Any], *examples: Any) -> Callable[...
     return lambda *arguments: jax.device_get(program(*arguments))
 
 
-Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
-Undo = Callable[[], None]
-_BACKWARD = "transpose("  # in the name stack of a gradient's equations
+def under_jit() -> bool:
+    return core.unsafe_am_i_under_a_jit()
 
 
-def equations(jaxpr: jaxprs.Jaxpr) -> list[jaxprs.Equation]:
-    found = list(jaxpr.eqns)
-    for equation in jaxpr.eqns:
-        found += jaxprs.everything_in(equation)
-    return found
+def under_vmap() -> bool:
+    return core.unsafe_am_i_under_a_vmap()
+
+
+def in_eager_gradient() -> bool:
+    """Whether JAX is running a backward pass piece by piece, outside any jit."""
+    return jaxprs.BACKWARD in str(source_info_util.current_name_stack())
 
 
 def is_step(jaxpr: jaxprs.Jaxpr) -> bool:
     """Whether it holds a backward pass, and is neither a piece of an eager one nor a rewrite's."""
-    if is_aside() or _BACKWARD in str(source_info_util.current_name_stack()):
-        return False
-    return any(_BACKWARD in str(each.source_info.name_stack) for each in equations(jaxpr))
+    return not is_aside() and not in_eager_gradient() and jaxprs.has_backward_pass(jaxpr)
+
+
+def is_compiled_step(text: str) -> bool:
+    """The same of a compiled program, in which the bare mark is also the name of an operation."""
+    return f"{jaxprs.BACKWARD}jvp(" in text
+
+
+def on_lowering(see: Callable[[str, jaxprs.Jaxpr, Callable[..., Any]], Any]) -> Undo:
+    """`see` gets each program's name, its jaxpr and what lowers it, and returns the lowering."""
+    lower = pxla.lower_sharding_computation
+
+    def lowering(jaxpr: Any, api: str, name: str, *more: Any, **named: Any) -> Any:
+        this = partial(lower, jaxpr, api, name, *more, **named)
+        return this() if is_aside() else see(name, jaxpr, this)
+
+    pxla.lower_sharding_computation = lowering
+    return lambda: setattr(pxla, "lower_sharding_computation", lower)
 
 
 def watch_first_step(tell: Callable[[str, int], None]) -> Undo:
     """`tell` gets its name and the number of its devices, when it is lowered."""
-    lower, told = pxla.lower_sharding_computation, False
+    told = False
 
-    def watching(jaxpr: Any, api: str, name: str, *more: Any, **named: Any) -> Any:
+    def see(name: str, jaxpr: jaxprs.Jaxpr, lower: Callable[..., Any]) -> Any:
         nonlocal told
-        lowering = lower(jaxpr, api, name, *more, **named)
+        lowering = lower()
         if not told and is_step(jaxpr):
             told = True
             tell(name, lowering.compile_args["num_devices"])
         return lowering
 
-    pxla.lower_sharding_computation = watching
-    return lambda: setattr(pxla, "lower_sharding_computation", lower)
+    return on_lowering(see)
 
 
 def intercept(take: Callable[[Sequence[Any], Parameters], list[Any] | None]) -> Undo:

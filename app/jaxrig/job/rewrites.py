@@ -13,15 +13,20 @@ def _obstacle(config: Config) -> str | None:
     return f"{generation} GPUs have no bf16, so the program is left as it is"
 
 
+def _passes(config: Config) -> tuple[str, ...]:
+    """A pass has the name of its switch."""
+    switches = [name for name, value in vars(config.rewrite).items() if value is True]
+    return tuple(name for name in switches if name != "data_parallel")
+
+
 def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None) -> Settings | None:
     """None where nothing is to be rewritten. `capability` is None for the CPU."""
     asked = config.rewrite
     data_parallel = asked.data_parallel and sizing.kind == "script"
-    if sizing.kind == "builtin" or not (asked.edits_loss or data_parallel):
+    if sizing.kind == "builtin" or not (_passes(config) or data_parallel):
         return None
     return Settings(
-        bf16=asked.bf16,
-        flash=asked.flash,
+        passes=_passes(config),
         data_parallel=data_parallel,
         min_flops=asked.min_flops,
         exclude=asked.exclude,
@@ -32,11 +37,11 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
 
 def notes(config: Config, sizing: Sizing) -> list[str]:
     asked, found = config.rewrite, []
-    if asked.edits_loss and sizing.kind == "builtin":
+    if _passes(config) and sizing.kind == "builtin":
         found.append(
             "rewrite= does nothing to the built-in model, which has precision= and model.attention="
         )
-    elif asked.edits_loss and (obstacle := _obstacle(config)):
+    elif _passes(config) and (obstacle := _obstacle(config)):
         found.append(f"rewrite=: {obstacle}")
     if asked.data_parallel and sizing.kind != "script":
         found.append("rewrite=data_parallel is for scripts: a workload has parallel=")

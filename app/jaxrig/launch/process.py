@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jaxrig.launch.failure import Failure
-from jaxrig.rank.channel import Event, Failed, Reports
+from jaxrig.rank.channel import Event, Reports
 from jaxrig.rank.spec import RankSpec
 from jaxrig.util.errors import last_error, of_signal
 
 CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16
 _TAIL_LINES = 40
-_ECHO_SECONDS = 0.5
+_NOTICING_SECONDS = 0.5  # the others may raise on an abort before the launcher sees it
+_PEER_DIED = b"Terminating process because the JAX distributed service detected fatal errors"
 _PROMPT_SECONDS = 0.1
 _MFD_CLOEXEC = 1
 # On GPUs, JAX ends the coordinator while its own client still watches it, and XLA warns of that at
@@ -98,11 +99,7 @@ class Relay:
 
 class Rank:
     def __init__(
-        self,
-        spec: RankSpec,
-        environ: Mapping[str, str],
-        echo: bool,
-        guardian: "Guardian | None" = None,
+        self, spec: RankSpec, environ: Mapping[str, str], echo: bool, guardian: "Guardian"
     ) -> None:
         self.number, self.processes, self.echo = spec.rank, spec.processes, echo
         self.log = Path(spec.run_dir, f"rank-{spec.rank}.log")
@@ -127,8 +124,7 @@ class Rank:
                 pass_fds=shared,
                 start_new_session=True,  # one signal then reaches the rank's own children too
             )
-        if guardian:
-            guardian.guard(self.process.pid)
+        guardian.guard(self.process.pid)
         os.write(go, b"!")  # only now may the rank begin: it cannot outlive the launcher
         for descriptor in (their_events, their_go, go):
             os.close(descriptor)
@@ -177,11 +173,18 @@ class Rank:
             brief=self._brief(what, ""),
             details=self._last_lines(),
             shown=self.echo,
-            # JAX aborts a rank whose peer has died, so an abort may be an echo.
-            time=time.time() - _ECHO_SECONDS if self.code == -signal.SIGABRT else 0,
+            time=self._time_of_death(),
         )
 
-    def _reported_failure(self, failed: Failed) -> Failure:
+    def _time_of_death(self) -> float:
+        """The earliest failure is blamed. JAX aborts a rank whose peer has died, and says so."""
+        if self.code != -signal.SIGABRT:
+            return 0
+        if _PEER_DIED in self.tail:
+            return time.time()
+        return time.time() - _NOTICING_SECONDS
+
+    def _reported_failure(self, failed: Event) -> Failure:
         failure = Failure(
             kind=failed["kind"],
             rank=self.number,

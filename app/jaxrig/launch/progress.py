@@ -18,7 +18,9 @@ from jaxrig.util import paths, units
 from jaxrig.util.errors import say
 
 FOLDER = "tensorboard"
+SUMMARY_FORMAT = 1
 _FLUSH_SECONDS = 5
+_LINE_SECONDS = 2.0
 
 
 class Events:
@@ -48,15 +50,6 @@ class Events:
 
     def close(self) -> None:
         self._writer.close()
-
-
-def open_events(run_dir: Path, first_step: int) -> Events | None:
-    """None without tensorboardX, which a GPU host with no package index may lack."""
-    return Events(run_dir, first_step) if find_spec("tensorboardX") else None
-
-
-SUMMARY_FORMAT = 1
-_LINE_SECONDS = 2.0
 
 
 def rates(job: Job, ready: dict[str, Any], seconds: float | None) -> dict[str, float | None]:
@@ -118,7 +111,8 @@ class Progress:
         elif rank == 0 and event["event"] == "start":
             self._rewind(event["after"])
             self._close_board()
-            self._board = open_events(self.run_dir, event["after"] + 1)
+            if find_spec("tensorboardX"):  # a GPU host with no package index may lack it
+                self._board = Events(self.run_dir, event["after"] + 1)
         elif rank == 0 and event["event"] == "rewrites":
             self._rewrites(event)
         elif event["event"] == "note":

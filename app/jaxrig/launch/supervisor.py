@@ -7,7 +7,6 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from jaxrig.cluster.peers import Peers
 from jaxrig.config.schema import LaunchConfig
@@ -19,6 +18,12 @@ from jaxrig.rank.spec import RankSpec
 from jaxrig.util.errors import say
 
 FROZEN_SECONDS = 60  # below the 100 s after which JAX would end the job without naming the cause
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_TICK_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 2.5  # for a failed rank's exit handlers
+_STACK_SECONDS = 1.0
+_UNANSWERED_SECONDS = 3.0  # after a stop signal, for ranks that have nothing to save
+OnEvent = Callable[[int, Event], None]  # with the rank's number
 
 
 def _named(ranks: Sequence[int]) -> str:
@@ -103,14 +108,6 @@ class Watchdog:
                 "(launch.stall_seconds)"
             )
         return None
-
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_TICK_SECONDS = 0.05
-_LAST_WORDS_SECONDS = 2.5  # for a failed rank's exit handlers
-_STACK_SECONDS = 1.0
-_UNANSWERED_SECONDS = 3.0  # after a stop signal, for ranks that have nothing to save
-OnEvent = Callable[[int, Any], None]  # takes a rank's number and an Event
 
 
 @dataclass

@@ -18,18 +18,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxrig.flags.parse import parse
-from jaxrig.plan import compiler, cudnn, program, traced
+from jaxrig.hooks import jaxprs, startup
+from jaxrig.plan import compiler, program, traced
 from jaxrig.plan.compiler import Request
-from jaxrig.rank import joining, script, script_environ
-from jaxrig.rewrite.passes import Rewrites
+from jaxrig.rank import script, script_environ
+from jaxrig.rewrite.record import one_line
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, last_error
 
 if TYPE_CHECKING:
     from jaxrig.hooks.planning import Step, Watch
+    from jaxrig.rewrite.passes import Rewrites
 
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 _MOST_NAMES = 12
+_CUDNN_CHECKS = "fused_attention_stablehlo.py"  # JAX's
 
 
 def _held_bytes() -> int:
@@ -43,6 +46,11 @@ def _held_bytes() -> int:
             shard = next(each.data for each in array.addressable_shards if each.device == first)
             sizes[shard.unsafe_buffer_pointer()] = math.prod(shard.shape) * array.dtype.itemsize
     return sum(sizes.values())
+
+
+def _is_cudnns_refusal(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, NotImplementedError) and frames[-1].filename.endswith(_CUDNN_CHECKS)
 
 
 class _Planning:
@@ -59,7 +67,7 @@ class _Planning:
         self.timer.daemon = True
 
     def run(self, words: tuple[str, ...]) -> NoReturn:
-        sys.meta_path.insert(0, joining.AfterImport(self.environ.before_import, self._install))
+        startup.around_import(self.environ.before_import, self._install)
         self.timer.start()
         pid = os.getpid()
         try:
@@ -67,8 +75,7 @@ class _Planning:
         except BaseException as error:
             if os.getpid() != pid:  # a child of os.fork() ends as it would under python
                 raise
-            if not isinstance(error, SystemExit) or error.code:
-                self._raised(error)
+            self._raised(error)
         if self.watch and self.watch.lowered:
             self._on_step(self.watch.lowered, None)
         cause, remedy = self._why_no_step("the script ended")
@@ -76,9 +83,14 @@ class _Planning:
 
     def _install(self) -> None:
         from jaxrig.hooks import planning
+        from jaxrig.rewrite.passes import Rewrites
 
         planning.stand_in_devices(self.gpu, self.request.shape.devices, self._freeze)
-        self.watch = planning.Watch(self.request.config.target.function, self._on_step)
+        self.watch = planning.Watch(
+            self.request.config.target.function,
+            self._on_step,
+            lambda jaxpr: traced.work(jaxpr).flops,
+        )
         if self.request.rewrite:
             self.rewrites = Rewrites(self.request.rewrite)
 
@@ -165,22 +177,17 @@ class _Planning:
         if isinstance(error, SystemExit):
             what = f"exited with {error.code!r}"
         else:
-            what = (
-                f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            )
-        folder = os.getcwd() + os.sep
-        for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            name = frame.filename
-            if name.startswith(folder) and "-packages" not in name and "jaxrig/" not in name:
-                what += f" ({name.removeprefix(folder)}:{frame.lineno})"
-                break
+            what = f"raised {one_line(error, 300)}"
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        if line := jaxprs.users_line((frame.filename, frame.lineno) for frame in frames):
+            what += f" ({line})"
         remedy = (
             f"it must run on {self.request.shape.devices} devices in one process, where large "
             "arrays read as zeros; see its output in the arm's log"
         )
         if isinstance(error, ModuleNotFoundError):
             remedy = f"install it for {sys.executable}"
-        elif cudnn.refused(error):
+        elif _is_cudnns_refusal(error):
             remedy = (
                 f"JAX refuses this call of cuDNN's attention on {self.gpu.name}, in a run too: "
                 'change its shapes, or use implementation="xla"'

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxrig.hooks import cudnn_call
 from jaxrig.hooks.planning import absent_gpus
-from jaxrig.plan import compiler, cudnn, program, traced
+from jaxrig.plan import compiler, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rewrite.passes import Rewrites
 from jaxrig.train import protocol
@@ -22,7 +23,7 @@ def _answer(request: Request) -> dict[str, Any]:
     if gpu is None:
         jax.config.update("jax_num_cpu_devices", shape.devices)
     else:
-        cudnn.check_against(gpu)
+        cudnn_call.check_against(gpu.capability)
     rewrites = Rewrites(request.rewrite) if request.rewrite else None
     devices = absent_gpus(gpu, shape.hosts, shape.per_host) if gpu else jax.devices()
     mesh = protocol.make_mesh(request.config, devices)

@@ -1,8 +1,23 @@
 """A rank's side of its line to the launcher: events, and a heartbeat that shows progress.
 
-What a rank tells its launcher: one JSON object a line, sent with `channel.emit`.
+Each event is one JSON object on a line, with its name in `event`, its `time`, and these fields:
 
-`event` tells the kinds apart, so `if event["event"] == "step":` gives the type checker its fields.
+beat       moved: the main thread has run Python since the last one. At times swallows_sigterm: JAX
+           would take the signal and nobody act on it; threads: those that outlive the last line.
+joining, joined, last_line
+flags      XLA_FLAGS and their origins, as XLA has read them, a script's own included
+ready      compile_seconds, parameters, tokens_per_step, flops_per_step; reused: the compiled
+           program came from an earlier trial
+start      after: the checkpoint's step, or 0
+step       step, loss, seconds, steady, metrics
+note       text
+rewrites   line: on the latest function; record: rewrites.json, on all so far
+signalled  signal; acts: the rank stops by itself
+result     a task's last word: its figures
+failed     kind, code; what: completes "rank 3 ..."; reason: one line; details: a traceback or a
+           message; remedy
+done       modules: the files of those that are not installed. The script and its threads have
+           ended. Its exit handlers, and JAX's barrier, are to come.
 """
 
 import contextlib
@@ -13,7 +28,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal
 
 FailureKind = Literal[
     "raised",  # an exception
@@ -24,118 +39,8 @@ FailureKind = Literal[
     "hang",  # the launcher's finding
     "launcher",  # it cannot start the ranks, or write their logs
 ]
-
-
-class _Timed(TypedDict):
-    time: float
-
-
-class Beat(_Timed):
-    event: Literal["beat"]
-    moved: bool  # whether the main thread has run Python since the last one
-    swallows_sigterm: NotRequired[bool]  # JAX would take the signal, and nobody act on it
-    threads: NotRequired[list[str]]  # those that keep the rank alive after its last line
-
-
-class Stage(_Timed):
-    event: Literal["joining", "joined", "last_line"]
-
-
-class Done(_Timed):
-    """The script and its threads have ended. Its exit handlers, and JAX's barrier, are to come."""
-
-    event: Literal["done"]
-    modules: list[str]  # the files of those that it imported, but for the installed ones
-
-
-class Flags(_Timed):
-    """The flags that XLA has read, a script's own included."""
-
-    event: Literal["flags"]
-    XLA_FLAGS: str
-    origins: dict[str, str]
-
-
-class Failed(_Timed):
-    event: Literal["failed"]
-    kind: FailureKind
-    code: int
-    what: str  # completes "rank 3 ..."
-    reason: str  # one line
-    details: str  # a traceback, or a message
-    remedy: str | None
-
-
-class Ready(_Timed):
-    event: Literal["ready"]
-    compile_seconds: float
-    parameters: int | None
-    tokens_per_step: int | None
-    flops_per_step: float | None
-    reused: NotRequired[bool]  # whether the compiled program came from an earlier trial
-
-
-class Start(_Timed):
-    event: Literal["start"]
-    after: int  # the checkpoint's step, or 0
-
-
-class Step(_Timed):
-    event: Literal["step"]
-    step: int
-    loss: float
-    seconds: float
-    steady: bool
-    metrics: NotRequired[dict[str, float]]
-
-
-class Signalled(_Timed):
-    event: Literal["signalled"]
-    signal: int
-    acts: bool  # whether the rank stops by itself
-
-
-class Note(_Timed):
-    event: Literal["note"]
-    text: str
-
-
-class Rewrites(_Timed):
-    event: Literal["rewrites"]
-    line: str  # on the latest function
-    record: dict[str, Any]  # rewrites.json, on all so far
-
-
-class Result(_Timed, total=False):
-    """A task's last word. Training gives `last_step`; a trial gives `seconds` and `losses`."""
-
-    event: Literal["result"]
-    step_seconds: float | None
-    warmup_seconds: float
-    compile_seconds: float  # with what was compiled after `ready`, such as the validation
-    cudnn_fault: str | None  # for `doctor`
-    peak_bytes: int
-    last_step: int
-    seconds: list[float]
-    losses: list[float]
-
-
-Event = (
-    Beat
-    | Stage
-    | Done
-    | Flags
-    | Failed
-    | Ready
-    | Start
-    | Step
-    | Signalled
-    | Note
-    | Rewrites
-    | Result
-)
-Reports = dict[str, Any]  # a rank's latest Event of each kind, by its `event`
-
+Event = dict[str, Any]
+Reports = dict[str, Event]  # a rank's latest Event of each kind, by its `event`
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # scripts and schedulers use SIGUSR1 and SIGUSR2 themselves
 _BEAT_SECONDS = 0.5
@@ -157,7 +62,7 @@ class Fatal(Exception):
 
 
 def emit(event: str, **fields: Any) -> None:
-    """Send one of the events of `events.py`. Outside a rank, this does nothing."""
+    """Send an Event. Outside a rank, this does nothing."""
     if _descriptor is None or os.getpid() != _owner:  # a forked worker is not a rank
         return
     line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"

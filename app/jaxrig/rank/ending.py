@@ -1,7 +1,5 @@
 """How a rank ends: by a signal, by a script's saving on it, and after its last line.
 
-Let a script save on SIGTERM, without making every other script deaf to it.
-
 JAX's preemption service swallows SIGTERM, so that `reached_preemption_sync_point(step)` can later
 be true at one step on all ranks. Orbax asks in every `CheckpointManager.save`. A script that never
 asks would then never stop, so here the service starts at the first question.
@@ -86,7 +84,7 @@ def _had_preemption_notice() -> bool:
         return False
     import jax
 
-    client = startup.get("jax._src.distributed:global_state.client")
+    client = startup.coordinator()
     try:
         return bool(client and client.key_value_try_get(_NOTICE_KEY))
     except jax.errors.JaxRuntimeError:  # there is no such key
@@ -140,9 +138,7 @@ class OnRequest:
         own = self._handler_at_join
         if callable(own) and threading.current_thread() is not threading.main_thread():
             return  # the script's handler could not be put back from here
-        manager = startup.get("jax._src.lib:_jax.create_preemption_sync_manager")()
-        manager.initialize(startup.get("jax._src.distributed:global_state.client"))
-        self._manager = manager
+        self._manager = startup.start_preemption_manager()
         if callable(own):
             _also_call(own)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig.hooks import startup, steps
+from jaxrig.hooks import jaxprs, startup, steps
 from jaxrig.rank.spec import RankSpec
 from jaxrig.rewrite import data_parallel
 from jaxrig.util.errors import UsageError, warn
@@ -63,7 +63,7 @@ class _Comparison:
     def __init__(self, spec: RankSpec, arguments: Sequence[Any]) -> None:
         self._rank, self._other = spec.rank, spec.processes - 1 - spec.rank
         self._arguments = arguments
-        self._client = startup.get("jax._src.distributed:global_state.client")
+        self._client = startup.coordinator()
 
     def is_split(self, index: int) -> bool:
         """Whether the two hold different parts of it."""
@@ -95,7 +95,7 @@ def _is_constant(values: np.ndarray) -> bool:
 
 
 def _repeats_examples(spec: RankSpec, arguments: Sequence[Any], jaxpr: Any) -> bool:
-    primitives = {each.primitive.name for each in steps.equations(jaxpr)}
+    primitives = jaxprs.primitives(jaxpr)
     comparison = _Comparison(spec, arguments)
     split = [index for index in range(len(arguments)) if comparison.is_split(index)]
     data = sorted(set(split).intersection(data_parallel.not_state(jaxpr)))

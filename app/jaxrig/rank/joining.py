@@ -1,27 +1,21 @@
-"""Join the job when JAX is imported, and check the backend when it starts.
+"""Join the job when JAX is imported, and check the backend when it starts."""
 
-JAX is not imported ahead of a script, which may still set JAX_* variables. `internals.py` lists
-the private names of JAX that this relies on, and why.
-"""
-
-import atexit
+import hashlib
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
-from functools import partial
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from typing import Any
 
 from jaxrig.hooks import startup
 from jaxrig.rank import channel
+from jaxrig.rank.ending import OnRequest
 from jaxrig.rank.script_environ import GPUS
 from jaxrig.rank.spec import RankSpec
 from jaxrig.util.errors import UsageError, say, warn
 
 _FOREVER_SECONDS = 30 * 24 * 3600  # the launcher watches the ranks, and can say more than JAX
+_CACHE_KEYS = "jaxrig/cache_keys"  # at the coordinator
 _VISIBLE_GPUS = "jax_cuda_visible_devices"
 
 
@@ -39,9 +33,10 @@ def _wait_for_coordinator(spec: RankSpec) -> None:
             time.sleep(0.01)
 
 
-def _join(spec: RankSpec) -> None:
+def join(spec: RankSpec) -> None:
     import jax
 
+    startup.let_gloo_listen_on(spec.own_address)
     channel.emit("joining")
     _wait_for_coordinator(spec)
     jax.config.update("jax_check_proxy_envs", False)  # no_grpc_proxy is set
@@ -58,9 +53,8 @@ def _join(spec: RankSpec) -> None:
     channel.emit("joined")
 
     if spec.preemption_on_request and not jax.config.values["jax_enable_preemption_service"]:
-        from jaxrig.rank.ending import OnRequest
-
-        jax._src.distributed.global_state.preemption_sync_manager = manager = OnRequest()
+        manager = OnRequest()
+        startup.replace_preemption_manager(manager)
         channel.each_beat(lambda: {"swallows_sigterm": manager.swallows_sigterm()})
 
     # Scripts for several hosts call it themselves, and JAX raises on a second call.
@@ -68,8 +62,7 @@ def _join(spec: RankSpec) -> None:
         if (arguments or keywords) and spec.rank == 0:
             say("note: jaxrig has set up jax.distributed; the script's arguments are not used")
 
-    jax.distributed.initialize = already_joined
-    jax._src.distributed.initialize = already_joined
+    startup.replace_initialize(already_joined)
 
 
 def _check_backend(spec: RankSpec, backend: Any, count_is_free: bool) -> None:
@@ -112,15 +105,10 @@ def _start_gpus(spec: RankSpec, backends: Callable[[], Any]) -> Any:
 
 def _cache_key() -> str:
     """The parts of the compile cache's key that each rank takes from its own GPU and flags."""
-    import hashlib
-
     import jax
 
-    topology_of = startup.get("jax._src.lib:xla_client.get_topology_for_devices")
-    # This runs inside the call that starts the backend, which jax.devices() would make again.
-    devices = startup.get("jax._src.xla_bridge:_default_backend").devices()
     try:
-        hardware = topology_of(devices).fingerprint()
+        hardware = startup.topology().fingerprint()
     except jax.errors.JaxRuntimeError:  # then JAX's key holds only the devices' kinds
         hardware = None
     flags = [word for word in os.environ["XLA_FLAGS"].split() if not word.startswith("--xla_dump")]
@@ -136,105 +124,37 @@ def compare_cache_keys(spec: RankSpec) -> None:
     """
     import jax
 
-    client = startup.get("jax._src.distributed:global_state.client")
-    client.key_value_set(f"jaxrig/cache_keys/{spec.rank}", _cache_key())
-    client.wait_at_barrier("jaxrig/cache_keys", int(spec.join_seconds * 1000))
-    if len({key for _, key in client.key_value_dir_get("jaxrig/cache_keys/")}) > 1:
+    client = startup.coordinator()
+    client.key_value_set(f"{_CACHE_KEYS}/{spec.rank}", _cache_key())
+    client.wait_at_barrier(_CACHE_KEYS, int(spec.join_seconds * 1000))
+    if len({key for _, key in client.key_value_dir_get(f"{_CACHE_KEYS}/")}) > 1:
         jax.config.update("jax_enable_compilation_cache", False)
         if spec.rank == 0:
             say("note: the compile cache is off for this run: the ranks' GPUs or flags differ")
 
 
-def _picks_gpus(listed: str | None) -> bool:
-    """Whether the script has chosen cards. `listed` is the list that the rank started with."""
+def start_backend(spec: RankSpec, listed: str | None, backends: Callable[[], Any]) -> Any:
+    """`listed` is the list of GPUs that the rank started with."""
     import jax
 
-    return os.environ.get(GPUS) != listed or jax.config.read(_VISIBLE_GPUS) != "all"
-
-
-def _watch_backend(spec: RankSpec, on_backend: Callable[[], None], listed: str | None) -> None:
-    import jax
-    from jax._src import xla_bridge
-    from jax._src.lib import _jax
-
-    backends = xla_bridge.backends
-    # Left alone, gloo listens wherever the host's name resolves to, if it resolves.
-    _jax.make_gloo_tcp_collectives = partial(
-        _jax.make_gloo_tcp_collectives, hostname=spec.own_address
+    own_count = (
+        "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        or jax.config.jax_num_cpu_devices >= 0
     )
-
-    def first_backends() -> Any:
-        xla_bridge.backends = backends
-        on_backend()
-        own_count = (
-            "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-            or jax.config.jax_num_cpu_devices >= 0
+    if spec.platform == "cpu" and not own_count:
+        jax.config.update("jax_num_cpu_devices", len(spec.local_devices))
+    count_is_free = own_count and spec.platform == "cpu" and not spec.task
+    if count_is_free and spec.processes > 1 and spec.rank == 0:
+        # Said first: once the backend has started, another rank's error may end this one.
+        warn(
+            f"the script sets its own number of CPU devices, which each of {spec.processes} "
+            "processes gets; launch.mode=per_node runs it in one"
         )
-        if spec.platform == "cpu" and not own_count:
-            jax.config.update("jax_num_cpu_devices", len(spec.local_devices))
-        count_is_free = own_count and spec.platform == "cpu" and not spec.task
-        if count_is_free and spec.processes > 1 and spec.rank == 0:
-            # Said first: once the backend has started, another rank's error may end this one.
-            warn(
-                f"the script sets its own number of CPU devices, which each of {spec.processes} "
-                "processes gets; launch.mode=per_node runs it in one"
-            )
-        if spec.as_under_python and _picks_gpus(listed):
-            count_is_free = True
-        started = _start_gpus(spec, backends) if spec.platform == "gpu" else backends()
-        _check_backend(spec, xla_bridge._default_backend, count_is_free)
-        if spec.compare_cache_keys:
-            compare_cache_keys(spec)
-        return started
-
-    xla_bridge.backends = first_backends
-
-
-class AfterImport:
-    """An import finder that calls `before` and `then` around the first `import jax`."""
-
-    def __init__(self, before: Callable[[], None], then: Callable[[], None]) -> None:
-        self.before, self.then, self.pid, self.looking = before, then, os.getpid(), False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != "jax" or self.looking or os.getpid() != self.pid:
-            return None
-        self.looking = True
-        try:
-            found = find_spec(name)
-        finally:
-            self.looking = False
-        if found and found.loader:
-            execute = found.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                self.before()
-                execute(module)
-                sys.meta_path.remove(self)
-                self.then()
-
-            found.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return found
-
-
-def install(
-    spec: RankSpec,
-    on_backend: Callable[[], None],
-    before_import: Callable[[], None] = lambda: None,
-    after_import: Callable[[], None] = lambda: None,
-) -> None:
-    listed = os.environ.get(GPUS)
-
-    def then() -> None:
-        startup.check()
-        _watch_backend(spec, on_backend, listed)
-        _join(spec)
-        after_import()
-
-    sys.meta_path.insert(0, AfterImport(before_import, then))
-
-
-def skip_barrier() -> None:
-    """Let this process exit without waiting for the other ranks."""
-    if clean_up := getattr(sys.modules.get("jax._src.api"), "clean_up", None):
-        atexit.unregister(clean_up)
+    picks_gpus = os.environ.get(GPUS) != listed or jax.config.read(_VISIBLE_GPUS) != "all"
+    if spec.as_under_python and picks_gpus:
+        count_is_free = True
+    started = _start_gpus(spec, backends) if spec.platform == "gpu" else backends()
+    _check_backend(spec, startup.backend(), count_is_free)
+    if spec.compare_cache_keys:
+        compare_cache_keys(spec)
+    return started

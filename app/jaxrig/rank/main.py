@@ -9,11 +9,11 @@ import pickle
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from jaxrig.hooks import startup
 from jaxrig.rank import channel, ending, joining, script, script_environ
 from jaxrig.rank.channel import FailureKind
 from jaxrig.rank.spec import RankSpec
@@ -21,7 +21,6 @@ from jaxrig.util import versions
 from jaxrig.util.errors import UsageError
 
 _HANDLER_SECONDS = 2
-_HEARING_SECONDS = 1
 
 
 def _abort(
@@ -42,7 +41,7 @@ def _abort(
     with contextlib.suppress(Exception):
         sys.stdout.flush()
     # The script's own exit handlers still run, as under python, but cannot hold the job up.
-    joining.skip_barrier()
+    startup.skip_barrier()
     if kind != "exited":  # a script that leaves on SIGTERM may save in one; the launcher decides
         threading.Timer(_HANDLER_SECONDS, os._exit, [code]).start()
     atexit._run_exitfuncs()
@@ -80,12 +79,6 @@ def _refuse(error: UsageError) -> NoReturn:
     _abort("refused", 2, "refused to run", error.cause, f"error: {error}\n", error.remedy)
 
 
-def _refuse_step(error: UsageError) -> NoReturn:
-    """JAX aborts the other ranks when rank 0 leaves, so the launcher must hear this first."""
-    atexit.register(time.sleep, _HEARING_SECONDS)
-    _refuse(error)
-
-
 def _abort_unless_success(error: BaseException, spec: RankSpec) -> None:
     """Returns only for `sys.exit(0)`."""
     if isinstance(error, channel.Fatal):
@@ -107,22 +100,21 @@ def _report_rewrites(line: str, record: dict[str, Any]) -> None:
     channel.emit("rewrites", line=line, record=record)
 
 
-def _run_script(spec: RankSpec) -> None:
-    try:
-        script.run(spec.script)
-    except SystemExit as leaving:
-        if leaving.code not in (None, 0):
-            raise
-
-
 def _run(spec: RankSpec) -> None:
     if spec.cpus:
         os.sched_setaffinity(0, spec.cpus)
     environ = script_environ.watch(spec)
     at_end: list[Callable[[], object]] = []
-    pid = os.getpid()
+    listed = os.environ.get(script_environ.GPUS)
+
+    def start_backend(backends: Callable[[], Any]) -> Any:
+        environ.freeze()
+        return joining.start_backend(spec, listed, backends)
 
     def after_import() -> None:
+        startup.check()
+        startup.before_backend(start_backend)
+        joining.join(spec)
         if spec.rewrite:
             from jaxrig.rewrite.passes import Rewrites
 
@@ -131,25 +123,24 @@ def _run(spec: RankSpec) -> None:
         if not spec.task and spec.devices > 1 and not splits:
             from jaxrig.rank import first_step
 
-            first_step.watch_devices(spec, _refuse_step)
+            first_step.watch_devices(spec, _refuse)
             if spec.automatic and spec.processes > 1:
-                first_step.watch_examples(spec, _refuse_step)
+                first_step.watch_examples(spec, _refuse)
         if spec.profile:
             from jaxrig.rank import profiler
 
             at_end.append(profiler.install(spec.run_dir, spec.rank).stop)
 
-    joining.install(spec, environ.freeze, environ.before_import, after_import)
+    startup.around_import(environ.before_import, after_import)
     if spec.task:
         module, function = spec.task.split(":")
         getattr(importlib.import_module(module), function)(spec)
     else:
         channel.each_beat(environ.look)
         at_end.append(environ.at_end)
-        _run_script(spec)
-    if os.getpid() == pid:
-        for action in at_end:
-            action()
+        script.run(spec.script)
+    for action in at_end:
+        action()
 
 
 def _wait_until_guarded(descriptor: int) -> None:
@@ -160,8 +151,7 @@ def _wait_until_guarded(descriptor: int) -> None:
 
 
 def main() -> None:
-    if sys.argv[3:]:
-        _wait_until_guarded(int(sys.argv[3]))
+    _wait_until_guarded(int(sys.argv[3]))
     with open(int(sys.argv[1]), "rb") as source:
         spec = pickle.load(source)  # written by the launcher that started this process
     faulthandler.enable(all_threads=False)

@@ -19,12 +19,12 @@ from typing import Any
 
 import jax
 
+from jaxrig.hooks import steps
 from jaxrig.util import paths
 from jaxrig.util.errors import warn
 
 STEPS = 6  # `explain` reads from one step's start to the next, and ranks start the first apart
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
-_BACKWARD_PASS = "transpose(jvp("  # in the names of a gradient's operations
 
 
 def options() -> Any:
@@ -91,7 +91,7 @@ class Profiler:
         text = ""
         with contextlib.suppress(RuntimeError):  # not every backend gives its programs out
             text = function.text()
-        trains = _BACKWARD_PASS in text
+        trains = steps.is_compiled_step(text)
         if self._step and not trains:
             return
         self.stop()

@@ -2,10 +2,10 @@
 
 import builtins
 import os
+import pkgutil
 import runpy
 import sys
 import types
-import zipimport
 from importlib.machinery import SourceFileLoader
 
 from jaxrig.util.errors import UsageError
@@ -71,15 +71,7 @@ def command(words: tuple[str, ...]) -> tuple[str, ...]:
     return words
 
 
-def _is_zip(path: str) -> bool:
-    try:
-        zipimport.zipimporter(path)
-    except zipimport.ZipImportError:
-        return False
-    return True
-
-
-def run(words: tuple[str, ...]) -> None:
+def _run(words: tuple[str, ...]) -> None:
     # The script's globals outlive its last line, for threads, pickling and exit handlers.
     main = types.ModuleType("__main__")
     main.__dict__["__builtins__"] = builtins
@@ -93,7 +85,7 @@ def run(words: tuple[str, ...]) -> None:
         return
     sys.argv = list(words)
     path = os.path.abspath(words[0])
-    if os.path.isdir(path) or _is_zip(path):
+    if pkgutil.get_importer(path):  # a folder or a zip file
         sys.path.insert(0, path)
         run_as_main("__main__", alter_argv=False)
         return
@@ -101,3 +93,15 @@ def run(words: tuple[str, ...]) -> None:
     loader = SourceFileLoader("__main__", path)
     main.__dict__.update(__file__=path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main.__dict__)
+
+
+def run(words: tuple[str, ...]) -> None:
+    """Returns if the script ends well. A child of `os.fork()` ends here, as under python."""
+    pid = os.getpid()
+    try:
+        _run(words)
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise
+    if os.getpid() != pid:
+        sys.exit()

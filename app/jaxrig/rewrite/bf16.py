@@ -5,7 +5,8 @@ removes the casts that meet. The gradient follows, since the edit comes before d
 lowering rule could not tell these from the products that must be exact, such as RoPE's angles.
 """
 
-import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,31 +16,19 @@ from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite import record
 from jaxrig.rewrite.body import Body, is_solver
+from jaxrig.rewrite.editing import Editor, Pass, is_entered
 
-OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
+_OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 # What turns a small relative error in its argument into a large one.
 _PERIODIC = ("sin", "cos", "tan")
 _FEEDS_ANGLE, _FEEDS_SOLVER = "its result is an angle", "its result goes into a linear solve"
 
 
-def _summed(equation: Equation) -> int:
-    """How many products make one number of the result."""
-    if equation.primitive.name == "dot_general":
-        (contracting, _), _ = equation.params["dimension_numbers"]
-        return math.prod(equation.invars[0].aval.shape[axis] for axis in contracting)
-    kernel = equation.invars[1].aval
-    return kernel.size // kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
-
-
-def flops(equation: Equation) -> int:
-    return 2 * equation.outvars[0].aval.size * _summed(equation)
-
-
-def needing_precision(body: Body) -> dict[Var, str]:
+def _needing_precision(body: Body) -> dict[Var, str]:
     """The values that reach an angle or a solver with no matmul in between, and the reason."""
     reasons: dict[Var, str] = {}
     for equation in reversed(body.equations):
-        if equation.primitive.name in OPERATIONS:
+        if equation.primitive.name in _OPERATIONS:
             continue
         reason = next((reasons[var] for var in equation.outvars if var in reasons), None)
         if equation.primitive.name in _PERIODIC:
@@ -51,7 +40,7 @@ def needing_precision(body: Body) -> dict[Var, str]:
     return reasons
 
 
-def obstacle(
+def _obstacle(
     body: Body, equation: Equation, min_flops: float, sensitive: dict[Var, str]
 ) -> str | None:
     """Why it stays as it is. This list is the whole policy."""
@@ -63,9 +52,9 @@ def obstacle(
         return record.NOT_FP32
     if not any(map(body.is_learned, equation.invars)):
         return record.NO_PARAMETERS
-    if _summed(equation) == 1:
+    if jaxprs.products(equation) == 1:
         return record.NO_SUM
-    if flops(equation) < min_flops:
+    if jaxprs.flops(equation) < min_flops:
         return record.SMALL
     if equation.params["precision"] is not None:
         return "it states a precision"
@@ -77,7 +66,7 @@ def _cast(atom: Atom, result: Atom, place: Equation) -> Equation:
     return place.replace([atom], [result], jax.lax.convert_element_type_p, params)
 
 
-def lowered(equation: Equation) -> list[Equation]:
+def _lowered(equation: Equation) -> list[Equation]:
     def narrow(atom: Atom) -> Var:
         return Var(atom.aval.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
 
@@ -95,3 +84,40 @@ def lowered(equation: Equation) -> list[Equation]:
     product = narrow(result)
     itself = equation.replace(invars=operands, outvars=[product], params=params)
     return [*before, itself, _cast(product, result, equation)]
+
+
+def _note_those_inside(editor: Editor, body: Body, equation: Equation) -> None:
+    where = "a linear solve" if is_solver(equation) else equation.primitive.name
+    for inner in jaxprs.equations_of(*jaxprs.inner_jaxprs(equation)):
+        if operation := _OPERATIONS.get(inner.primitive.name):
+            small = jaxprs.flops(inner) < editor.settings.min_flops
+            reason = record.SMALL if small else f"it is inside {where}"
+            enclosing = (*body.enclosing, equation)
+            editor.note(enclosing, inner, rewrite="bf16", operation=operation, reason=reason)
+
+
+def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator[Equation]:
+    sensitive = _needing_precision(body)
+    for equation in equations:
+        operation = _OPERATIONS.get(equation.primitive.name)
+        if not body.is_original(equation) or is_entered(equation):
+            yield equation
+        elif operation is None:
+            _note_those_inside(editor, body, equation)
+            yield equation
+        else:
+            exclusion = editor.exclusion(body, equation)
+            reason = _obstacle(body, equation, editor.settings.min_flops, sensitive) or exclusion
+            editor.note(
+                body.enclosing, equation, rewrite="bf16", operation=operation, reason=reason
+            )
+            yield from [equation] if reason else _lowered(equation)
+
+
+def _summary(entries: Sequence[record.Entry]) -> str:
+    changed = Counter(entry.operation for entry in entries if not entry.reason)
+    parts = [record.counted(changed[name], name) for name in _OPERATIONS.values() if changed[name]]
+    return f"{' and '.join(parts)} in bf16"
+
+
+PASS = Pass(name="bf16", edit=_edit, summary=_summary)

@@ -4,8 +4,8 @@
 states nothing (no sharding, layout or compiler option) means nothing inside another, so it
 is inlined. So are the softmax and logsumexp of jax 0.12, which have derivatives of their own.
 
-What can be known of a value before the step runs: along which axes it varies, and for a mask or
-a scale that depends on no argument, its numbers.
+`Known` tells what can be said of a value before the step runs: along which axes it varies, and for
+a mask or a scale that depends on no argument, its numbers.
 """
 
 import hashlib
@@ -39,8 +39,7 @@ class Outer:
 
 
 def _is_jaxs_own(jit: Equation) -> bool:
-    where = jaxprs.opened(jit.params["jaxpr"]).debug_info.func_src_info or ""
-    return jaxprs.JAX_FOLDER in where
+    return jaxprs.jax_folder() in jaxprs.origin(jit.params["jaxpr"])
 
 
 def is_solver(equation: Equation) -> bool:
@@ -49,7 +48,7 @@ def is_solver(equation: Equation) -> bool:
         return True
     if equation.primitive.name != "jit" or not _is_jaxs_own(equation):
         return False
-    return any(inner.primitive.name in SOLVERS for inner in jaxprs.everything_in(equation))
+    return not SOLVERS.isdisjoint(jaxprs.primitives(equation.params["jaxpr"]))
 
 
 def _states_nothing(jit: Equation) -> bool:
@@ -64,8 +63,8 @@ def _states_nothing(jit: Equation) -> bool:
 def _is_jaxs_softmax(equation: Equation) -> bool:
     if equation.primitive.name != "custom_jvp_call":
         return False
-    where = jaxprs.opened(equation.params["call_jaxpr"]).debug_info.func_src_info or ""
-    return where.startswith(_SOFTMAXES) and jaxprs.JAX_FOLDER in where
+    where = jaxprs.origin(equation.params["call_jaxpr"])
+    return where.startswith(_SOFTMAXES) and jaxprs.jax_folder() in where
 
 
 def _plain_softmax(call: Equation, arguments: list[Atom]) -> tuple[list[Equation], list[Atom]]:
@@ -159,6 +158,10 @@ class Body:
                 self._learned.add(var)
             elif random:
                 self._random.add(var)
+
+    def is_original(self, equation: Equation) -> bool:
+        """Whether it is the script's, and not one that a pass has made."""
+        return id(equation) in self.position
 
     def maker(self, atom: Atom) -> Equation | None:
         return None if isinstance(atom, Literal) else self._makers.get(atom)

@@ -2,14 +2,12 @@
 
 The step's jaxpr is not edited. It is compiled with its batch split and all else replicated, and
 XLA adds the collectives that keep its meaning: a mean over the batch, batch norm and random numbers
-are those of one device. `batch` guesses what to split, and `replicas` hides the other devices from
-the script. So any call may also run on the first device as it is written, and does where in doubt.
-
-Arrays that are on all devices for the step, and on the first alone for the script.
+are those of one device. So XLA computes the same under any guess of what the batch is.
 
 The script is given the first device's replica of each result, which is no copy. So its evaluation,
 its sampling and its checkpoints are those of one device, and nothing that it mixes can clash. The
 other replicas hang on that array and die with it, and the step finds them there when it comes back.
+So any call may also run on the first device as it is written, and does where in doubt.
 """
 
 import weakref
@@ -25,11 +23,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.hooks import jaxprs, steps
-from jaxrig.rewrite.editing import one_line
-from jaxrig.rewrite.record import Entry, Record
+from jaxrig.rewrite.record import Entry, Record, one_line
 
 _AXIS = "batch"
 _REPLICATED = "_jaxrig_replicated"  # an attribute of the script's array
+_RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
+_SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
+_PLACES_ITSELF = "the script shards or places its arrays itself"
+_AHEAD_OF_TIME = "it is compiled ahead of time, by .lower()"
+_NO_STEP = "no batch was split: no jitted function with a backward pass was called"
 
 
 class Replicas:
@@ -74,9 +76,6 @@ class Replicas:
         return first
 
 
-_RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
-
-
 def _axis(jaxpr: jaxprs.Jaxpr, variable: jaxprs.Atom) -> int:
     """The first that no scan runs along, as one does over microbatches or over several steps."""
     for equation in jaxpr.eqns:
@@ -100,7 +99,7 @@ def not_state(jaxpr: jaxprs.Jaxpr) -> list[int]:
     return others
 
 
-def axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
+def batch_axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
     """For the index of each array of the batch, the axis that counts its examples."""
     avals, inner = jaxpr.in_avals, jaxprs.opened(jaxpr)
     on_host = [index for index, each in enumerate(arguments) if not isinstance(each, jax.Array)]
@@ -130,12 +129,6 @@ def axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
     return {index: axis for index, axis in candidates.items() if sizes[index] == examples}
 
 
-_SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
-_PLACES_ITSELF = "the script shards or places its arrays itself"
-_AHEAD_OF_TIME = "it is compiled ahead of time, by .lower()"
-_NO_STEP = "no batch was split: no jitted function with a backward pass was called"
-
-
 @dataclass
 class _Split:
     """It must not hold the jaxpr, by which it is kept."""
@@ -160,7 +153,7 @@ class Splitter:
     def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
         self._has_seen_one = True
         entry = Entry(rewrite="data_parallel", operation="function", detail=detail, reason=reason)
-        self._record.add(name, [entry])
+        self._record.add(name, [entry], [detail] if detail else [])
 
     def _leave(self, name: str, why: str) -> None:
         self._note(name, reason=f"{name} is not split: {why}")
@@ -171,7 +164,7 @@ class Splitter:
             return "there is only one device"
         if any(isinstance(each, jax.Ref) for each in (*arguments, *jaxpr.consts)):
             return "it takes a jax.Ref, which cannot be moved"
-        primitives = {each.primitive.name for each in steps.equations(jaxpr)}
+        primitives = jaxprs.primitives(jaxpr)
         if steps.states_shardings(parameters) or primitives.intersection(_SHARDING_PRIMITIVES):
             return _PLACES_ITSELF
         if not all(map(self._replicas.can_take, arguments)):
@@ -183,7 +176,7 @@ class Splitter:
         if obstacle := self._obstacle(arguments, parameters):
             self._leave(name, obstacle)
             return None
-        axes = axes(jaxpr, arguments)
+        axes = batch_axes(jaxpr, arguments)
         if not axes:
             self._leave(name, "none of its arguments looks like a batch")
             return None

@@ -1,13 +1,20 @@
-"""One pass over a differentiated function and all the levels in it: attention first, then bf16."""
+"""Take a differentiated function, and all the levels in it, through a list of passes.
 
+A level is the function itself, or the inside of a jit, a scan, a remat, a cond or a shard_map. Each
+pass takes a level's equations from the pass before it, hands on those that are to stand, and notes
+what it changed and what it left. A new pass is a file with a `Pass`, a line in `passes.PASSES`, and
+a switch of the same name under `rewrite` in the config.
+"""
+
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
-from jaxrig.rewrite import attention, bf16, flash, record
-from jaxrig.rewrite.attention import Mismatch
 from jaxrig.rewrite.body import Body, Known, Outer, is_solver
 from jaxrig.rewrite.record import Entry
 from jaxrig.rewrite.settings import Settings
@@ -28,8 +35,43 @@ _LEVELS = {
 _edited_before: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    name: str
+    edit: Callable[["Editor", Body, Iterable[Equation]], Iterable[Equation]]
+    summary: Callable[[Sequence[Entry]], str]  # of its own entries, where it has changed any
+    doing: str = "rewriting"  # a function's name follows, if JAX raises on the result
+
+
+def _runs_of(path: str) -> set[str]:
+    """a/b/c gives a, a/b, b/c and so on, so that a pattern may name any stretch of it."""
+    parts = path.split("/")
+    ends = range(1, len(parts) + 1)
+    return {"/".join(parts[start:end]) for end in ends for start in range(end)}
+
+
+def _matching(
+    patterns: Sequence[str], enclosing: Sequence[Equation], equation: Equation
+) -> str | None:
+    """The first pattern that names one of its scopes, files, lines or functions."""
+    if not patterns:
+        return None
+    scopes = jaxprs.scope(enclosing, equation)
+    names = _runs_of(scopes) | _runs_of(scopes.replace("(", "/").replace(")", ""))
+    for each in (*enclosing, equation):
+        for frame in jaxprs.frames(each):
+            file = os.path.basename(frame.file_name)
+            names |= _runs_of(frame.file_name) | _runs_of(frame.function_name.replace(".", "/"))
+            names |= {frame.function_name, f"{file}:{frame.line_num}"}
+            names.add(f"{jaxprs.short_name(frame.file_name)}:{frame.line_num}")
+    for pattern in patterns:
+        if any(fnmatchcase(name, pattern.removeprefix("./").rstrip("/")) for name in names):
+            return pattern
+    return None
+
+
+def is_entered(equation: Equation) -> bool:
+    return equation.primitive.name in _LEVELS and not is_solver(equation)
 
 
 def _unchanging_arguments(equation: Equation) -> int:
@@ -44,58 +86,36 @@ def _unchanging_arguments(equation: Equation) -> int:
 
 
 class Editor:
-    def __init__(self, settings: Settings, eager: bool, batched: bool) -> None:
+    def __init__(
+        self, passes: Sequence[Pass], settings: Settings, eager: bool, batched: bool
+    ) -> None:
         """`eager`: the gradient is taken outside any jit. `batched`: inside a vmap."""
-        self.settings, self.eager, self.batched = settings, eager, batched
+        self.passes, self.settings, self.eager, self.batched = passes, settings, eager, batched
         self.entries: list[Entry] = []
         self.used_patterns: set[str] = set()
-        self._known = Known()
+        self.known = Known()
 
-    @property
-    def has_changed(self) -> bool:
-        return not all(entry.reason for entry in self.entries)
+    def changes(self) -> dict[str, str]:
+        """The summary of each pass that has changed something, by its name, the last one first."""
+        found = {}
+        for each in reversed(self.passes):
+            own = [entry for entry in self.entries if entry.rewrite == each.name]
+            if not all(entry.reason for entry in own):
+                found[each.name] = each.summary(own)
+        return found
 
-    def _entry(self, enclosing: Sequence[Equation], equation: Equation, **fields: Any) -> None:
+    def note(self, enclosing: Sequence[Equation], equation: Equation, **fields: Any) -> None:
         shapes = " x ".join(str(list(atom.aval.shape)) for atom in equation.invars[:2])
         sources = filter(None, map(jaxprs.source, (equation, *reversed(enclosing))))
         fields.setdefault("source", next(sources, None))
         self.entries.append(Entry(scope=jaxprs.scope(enclosing, equation), shape=shapes, **fields))
 
-    def _exclusion(self, body: Body, *equations: Equation) -> str | None:
+    def exclusion(self, body: Body, *equations: Equation) -> str | None:
         for equation in equations:
-            if pattern := jaxprs.matching_pattern(self.settings.exclude, body.enclosing, equation):
+            if pattern := _matching(self.settings.exclude, body.enclosing, equation):
                 self.used_patterns.add(pattern)
                 return f"rewrite.exclude has {pattern}"
         return None
-
-    def _with_flash(self, body: Body) -> list[Equation]:
-        replacements: dict[Equation, list[Equation]] = {}
-        for candidate in attention.find(body):
-            fields: dict[str, Any] = {"rewrite": "flash", "operation": "attention"}
-            try:
-                if exclusion := self._exclusion(body, candidate.first, candidate.second):
-                    raise Mismatch(exclusion)
-                if self.batched:  # JAX batches cuDNN's call only in some layouts, and says so late
-                    raise Mismatch("the gradient is taken inside vmap")
-                equations, form = flash.fuse(body, self._known, candidate, self.settings)
-            except Mismatch as mismatch:
-                fields["reason"] = mismatch.reason
-                if source := mismatch.place and jaxprs.source(mismatch.place):
-                    fields["source"] = source
-            except Exception as error:
-                fields["reason"] = f"fusing it raised {one_line(error)}"
-            else:
-                replacements[candidate.second], fields["detail"] = equations, str(form)
-            self._entry(body.enclosing, candidate.first, **fields)
-        edited = [new for old in body.equations for new in replacements.get(old, [old])]
-        return jaxprs.alive(edited, body.results)
-
-    def _in_bf16(self, body: Body, equation: Equation, sensitive: dict[Any, str]) -> list[Equation]:
-        reason = self._exclusion(body, equation)
-        reason = bf16.obstacle(body, equation, self.settings.min_flops, sensitive) or reason
-        operation = bf16.OPERATIONS[equation.primitive.name]
-        self._entry(body.enclosing, equation, rewrite="bf16", operation=operation, reason=reason)
-        return [equation] if reason else bf16.lowered(equation)
 
     def _inner_level(self, body: Body, equation: Equation, jaxpr: Jaxpr) -> Jaxpr:
         parameters = jaxprs.opened(jaxpr).invars
@@ -114,7 +134,8 @@ class Editor:
         return self._edit(jaxpr, Body(jaxpr, learned, outer=outer, enclosing=enclosing))
 
     def _remembered(self, jaxpr: Jaxpr, learned: list[bool], enclosing: Sequence[Any]) -> Jaxpr:
-        known, key = _edited_before.setdefault(jaxpr, {}), (self.settings, self.batched, *learned)
+        known = _edited_before.setdefault(jaxpr, {})
+        key = (*self.passes, self.settings, self.batched, *learned)
         if key not in known:
             start = len(self.entries)
             edited = self._edit(jaxpr, Body(jaxpr, learned, enclosing=enclosing))
@@ -133,31 +154,17 @@ class Editor:
             edited = self._inner_level(body, equation, inner)
         return equation.replace(params=equation.params | {name: edited})
 
-    def _not_entered(self, body: Body, equation: Equation) -> None:
-        where = "a linear solve" if is_solver(equation) else equation.primitive.name
-        for inner in jaxprs.everything_in(equation) if self.settings.bf16 else ():
-            if operation := bf16.OPERATIONS.get(inner.primitive.name):
-                small = bf16.flops(inner) < self.settings.min_flops
-                reason = record.SMALL if small else f"it is inside {where}"
-                enclosing = (*body.enclosing, equation)
-                self._entry(enclosing, inner, rewrite="bf16", operation=operation, reason=reason)
-
     def _edit(self, jaxpr: Jaxpr, body: Body) -> Jaxpr:
         """The same object if nothing in it has changed."""
         start = len(self.entries)
-        equations = self._with_flash(body) if self.settings.flash else body.equations
-        sensitive = bf16.needing_precision(body)
+        equations: Iterable[Equation] = body.equations
+        for each in self.passes:
+            equations = each.edit(self, body, equations)
         edited = []
         for equation in equations:
-            name, is_original = equation.primitive.name, id(equation) in body.position
-            if is_original and name in bf16.OPERATIONS and self.settings.bf16:
-                edited += self._in_bf16(body, equation, sensitive)
-            elif is_original and name in _LEVELS and not is_solver(equation):
-                edited.append(self._entered(body, equation))
-            else:
-                edited.append(equation)
-                if is_original:
-                    self._not_entered(body, equation)
+            if body.is_original(equation) and is_entered(equation):
+                equation = self._entered(body, equation)
+            edited.append(equation)
         if all(entry.reason for entry in self.entries[start:]):
             return jaxpr
         return jaxprs.rebuilt(jaxpr, edited, body.results)

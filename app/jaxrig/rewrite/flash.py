@@ -1,26 +1,24 @@
 """Attention by cuDNN's kernel, which never writes the scores to memory.
 
-`matching` finds it, `masks` says what the kernel must be told, `comparison` holds the result
-against the original, and only then is `fused`'s code put in its place.
+`matching` finds it, `fused` writes its replacement, and `comparison` holds that against the
+original. Only then is it put in its place.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrig.hooks import jaxprs
+from jaxrig.hardware import cudnn
+from jaxrig.hooks import cudnn_call, jaxprs
 from jaxrig.hooks.jaxprs import Equation
 from jaxrig.rewrite import comparison, fused, matching, record
-from jaxrig.rewrite.attention import WIDTH, Attention, Candidate, Mismatch
-from jaxrig.rewrite.bf16 import flops
-from jaxrig.rewrite.body import Body, Known
+from jaxrig.rewrite.attention import WIDTH, Attention, Candidate, Mismatch, candidates
+from jaxrig.rewrite.body import Body
+from jaxrig.rewrite.editing import Editor, Pass
 from jaxrig.rewrite.fused import Form
-from jaxrig.rewrite.settings import Settings
-
-# The backward pass, by the support matrix of cuDNN's documentation. A compile does not ask cuDNN.
-_WIDEST_HEAD, _WIDEST_HEAD_ON_HOPPER, _HOPPER = 128, 256, (9, 0)
 
 
 def _kernel(dtype: Any, on_gpu: bool, *qkv: jax.Array, **options: Any) -> jax.Array:
@@ -40,7 +38,7 @@ def _check_matmuls(body: Body, candidate: Candidate, min_flops: float) -> None:
     matmuls = (candidate.first, candidate.second)
     if not any(body.is_learned(each.outvars[0]) for each in matmuls):
         raise Mismatch(record.NO_PARAMETERS)
-    if sum(map(flops, matmuls)) < min_flops:
+    if sum(map(jaxprs.flops, matmuls)) < min_flops:
         raise Mismatch(record.SMALL)
     for matmul in matmuls:
         widest = max(atom.aval.dtype.itemsize for atom in matmul.invars)
@@ -56,8 +54,10 @@ def _check_support(attention: Attention, form: Form, capability: tuple[int, int]
     key_width, value_width = (
         each.atom.aval.shape[each.axes.index(WIDTH)] for each in (attention.key, attention.value)
     )
-    widest = _WIDEST_HEAD_ON_HOPPER if capability in (None, _HOPPER) else _WIDEST_HEAD
-    if (width := fused.kernel_width(form, key_width, value_width)) > widest:
+    capability = capability or cudnn.HOPPER  # the CPU stands for the GPU that takes most
+    width = fused.kernel_width(form, key_width, value_width)
+    if not cudnn.takes_heads(capability, width):
+        widest = cudnn.widest_head(capability, below=width)
         raise Mismatch(f"it needs heads of width {width}, and cuDNN takes {widest} on this GPU")
     added = (step for step in attention.steps if step.kind in ("add", "sub", "mask"))
     if form.learned and any(set(step.operand.axes) & set(attention.batch) for step in added):
@@ -74,16 +74,21 @@ def _with_shardings_left_to_xla(function: Any, of_result: jax.NamedSharding) -> 
     )
 
 
-def fuse(
-    body: Body, known: Known, candidate: Candidate, settings: Settings
-) -> tuple[list[Equation], Form]:
+def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equation], Form]:
     """The equations that stand for the second matmul. Raises Mismatch."""
+    settings, known = editor.settings, editor.known
+    if exclusion := editor.exclusion(body, candidate.first, candidate.second):
+        raise Mismatch(exclusion)
+    if editor.batched:  # JAX batches cuDNN's call only in some layouts, and says so late
+        raise Mismatch("the gradient is taken inside vmap")
     _check_matmuls(body, candidate, settings.min_flops)
     attention = matching.match(body, known, candidate.first)
     form = fused.form_of(body, known, attention)
     _check_support(attention, form, settings.capability)
     comparison.check(body, known, attention, form)
 
+    if settings.capability:
+        cudnn_call.align_operands()
     second = attention.equations[-1]
     is_half = attention.value.atom.aval.dtype == jnp.float16
     kernel = partial(_kernel, jnp.float16 if is_half else jnp.bfloat16, bool(settings.capability))
@@ -95,3 +100,29 @@ def fuse(
     function = _with_shardings_left_to_xla(replacement, second.outvars[0].aval.sharding)
     jaxpr = jaxprs.traced(function, attention.inputs, second, body.enclosing)
     return jaxprs.in_place_of(second, jaxpr, attention.inputs), form
+
+
+def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> list[Equation]:
+    replacements: dict[Equation, list[Equation]] = {}
+    for candidate in candidates(body):
+        fields: dict[str, Any] = {"rewrite": "flash", "operation": "attention"}
+        try:
+            replacements[candidate.second], form = _fuse(editor, body, candidate)
+            fields["detail"] = str(form)
+        except Mismatch as mismatch:
+            fields["reason"] = mismatch.reason
+            if source := mismatch.place and jaxprs.source(mismatch.place):
+                fields["source"] = source
+        except Exception as error:
+            fields["reason"] = f"fusing it raised {record.one_line(error)}"
+        editor.note(body.enclosing, candidate.first, **fields)
+    edited = [new for old in equations for new in replacements.get(old, [old])]
+    return jaxprs.alive(edited, body.results)
+
+
+def _summary(entries: Sequence[record.Entry]) -> str:
+    changed = sum(not entry.reason for entry in entries)
+    return f"{changed} of {record.counted(len(entries), 'attention')} fused"
+
+
+PASS = Pass(name="flash", edit=_edit, summary=_summary, doing="fusing the attention of")

@@ -1,12 +1,10 @@
 """The replacement of an attention: its operands in the kernel's layout, the kernel, and back.
 
-It reads its sizes from its arguments, so the very code that runs is compared on small ones.
-
-What the steps between the first matmul and the softmax come to, in the kernel's terms.
-
-The kernel takes a scale and then adds one bias. So the steps are replayed on scores of zero, and
-the result is that bias. Where the masks are constants they are looked at, since the kernel skips
-the hidden half of a causal attention only if it is told so.
+The kernel takes a scale and then adds one bias. So the steps between the first matmul and the
+softmax are replayed on scores of zero, and the result is that bias. Where the masks are constants
+`form_of` looks at them, since the kernel skips the hidden half of a causal attention only if it is
+told so. `replacement` reads its sizes from its arguments, so the very code that runs is compared on
+small ones.
 
 A row that is masked whole needs care. The script's softmax spreads it evenly, as all its scores
 have become the fill, or have been rounded away beside an added -1e9. The kernel would not.
@@ -21,9 +19,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig.hardware.cudnn import LENGTH_MULTIPLE, WIDTH_MULTIPLE
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
 from jaxrig.rewrite.body import Body, Known
 
+Kernel = Callable[..., jax.Array]  # as jax.nn.dot_product_attention
+_LOWEST_BIAS = -3e4  # it hides a score, and fp16 holds it
 HIDING = 1e3  # a score that is lowered by this much has no weight
 ABSORBING = 1e7  # beside this, fp32 loses a score
 
@@ -186,11 +187,6 @@ def form_of(body: Body, known: Known, attention: Attention) -> Form:
     )
 
 
-Kernel = Callable[..., jax.Array]  # as jax.nn.dot_product_attention
-WIDTH_MULTIPLE = 8
-_LOWEST_BIAS = -3e4  # it hides a score, and fp16 holds it
-
-
 def _padded(x: jax.Array, axis: int, length: int, value: Any = 0) -> jax.Array:
     widths = [(0, length - size if n == axis else 0) for n, size in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=value) if x.shape[axis] < length else x
@@ -216,7 +212,7 @@ def _call(
     """JAX takes only even lengths for cuDNN, and cuDNN only some widths. Zeros fill the rest."""
     (batch, queries, heads, _), keys, value_width = q.shape, k.shape[1], v.shape[3]
     width = _rounded_up(max(q.shape[3], value_width), WIDTH_MULTIPLE)
-    rows, columns = _rounded_up(queries, 2), _rounded_up(keys, 2)
+    rows, columns = _rounded_up(queries, LENGTH_MULTIPLE), _rounded_up(keys, LENGTH_MULTIPLE)
     q = _padded(_padded(q, 1, rows), 3, width)
     k, v = (_padded(_padded(x, 1, columns), 3, width) for x in (k, v))
     options: dict[str, Any] = {"scale": form.scale, "is_causal": form.causal}

@@ -1,9 +1,9 @@
-"""Catch a function on its way into `jax.grad`, `jax.value_and_grad` or `jax.vjp`.
+"""The list of passes, and how a function on its way into a gradient comes to go through them.
 
-Linen, NNX, Equinox, Haiku and Keras all differentiate through these. The function is traced to a
-jaxpr, edited, and evaluated in its place, so JAX differentiates the edited one. The optimizer, an
-evaluation and anything else outside it are never seen. If any of that raises, the script's own
-function runs.
+Linen, NNX, Equinox, Haiku and Keras all differentiate by `jax.grad`, `jax.value_and_grad` or
+`jax.vjp`. There the function is traced to a jaxpr, edited, and evaluated in its place, so JAX
+differentiates the edited one. The optimizer, an evaluation and anything else outside it are never
+seen. If any of that raises, the script's own function runs.
 """
 
 import contextlib
@@ -11,18 +11,21 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
-from jax._src.core import unsafe_am_i_under_a_jit, unsafe_am_i_under_a_vmap
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrig.hooks import cudnn_call, jaxprs, steps
-from jaxrig.rewrite.editing import Editor, one_line
-from jaxrig.rewrite.record import Entry, Record
+from jaxrig.hooks import jaxprs, steps
+from jaxrig.rewrite import bf16, flash
+from jaxrig.rewrite.data_parallel import Splitter
+from jaxrig.rewrite.editing import Editor
+from jaxrig.rewrite.record import Entry, Record, one_line
 from jaxrig.rewrite.settings import Settings
 
+PASSES = [flash.PASS, bf16.PASS]  # in the order in which they edit
+
+_NO_GRADIENT = "no function went through jax.grad, jax.value_and_grad or jax.vjp"
 Function = Callable[..., Any]
 Derive = Callable[[Function], Any]
 # cuDNN's attention has no second derivative, and no forward one. A gradient inside these is left.
@@ -103,42 +106,45 @@ def _noting(transformation: Function) -> Function:
 class Rewriter:
     def __init__(self, settings: Settings, record: Record) -> None:
         self.settings, self.record = settings, record
-        self.has_seen_one = False
+        self._passes = [each for each in PASSES if each.name in settings.passes]
+        self._has_seen_one = False
         self._left_alone: set[Any] = set()  # eager gradients, which would be traced at every step
         self._unused_patterns = set(settings.exclude)
 
     def _whole(self, reason: str, source: str | None = None) -> Entry:
         return Entry(
-            rewrite=self.settings.first, operation="function", source=source, reason=reason
+            rewrite=self._passes[-1].name, operation="function", source=source, reason=reason
         )
 
     def _entries(self, editor: Editor) -> list[Entry]:
         """With each pattern that has excluded nothing, since it may be a slip."""
         self._unused_patterns -= editor.used_patterns
-        patterns = sorted(self._unused_patterns) if editor.has_changed else []
+        patterns = sorted(self._unused_patterns) if editor.changes() else []
         unused = [self._whole(f"rewrite.exclude's {each} names no matmul") for each in patterns]
         return unused + editor.entries
 
     def _attempt(
         self, derive: Derive, function: Function, chosen: Sequence[int], eager: bool
     ) -> Any:
-        """With all the rewrites, then without flash if that may be at fault, then with none."""
-        settings, failures = self.settings, []
-        while settings.edits_loss:
-            editor = Editor(settings, eager, batched=unsafe_am_i_under_a_vmap())
+        """With all passes, then without the first as long as that may be at fault."""
+        name, failures = _name(function), []
+        for dropped, first in enumerate(self._passes):
+            editor = Editor(self._passes[dropped:], self.settings, eager, steps.under_vmap())
             try:
                 result = derive(_edited(function, chosen, editor))
             except Exception as error:
-                had_fused = any(e.rewrite == "flash" and not e.reason for e in editor.entries)
-                doing = "fusing the attention of" if had_fused else "rewriting"
-                reason = f"{doing} {_name(function)} raised {one_line(error)}"
+                is_suspect = first.name in editor.changes()
+                doing = first.doing if is_suspect else "rewriting"
+                reason = f"{doing} {name} raised {one_line(error)}"
                 failures.append(self._whole(reason, _definition(function)))
-                settings = replace(settings, flash=False, bf16=settings.bf16 and had_fused)
+                if not is_suspect:
+                    break
             else:
-                self.record.add(_name(function), failures + self._entries(editor))
-                return result, editor.has_changed
+                changes = list(editor.changes().values())
+                self.record.add(name, failures + self._entries(editor), changes)
+                return result, bool(changes)
         result = derive(function)  # a fault of the script's own is raised here, as it would be
-        self.record.add(_name(function), failures)
+        self.record.add(name, failures)
         return result, False
 
     def differentiate(
@@ -147,8 +153,8 @@ class Rewriter:
         """`derive` applies JAX's own transformation to a function, and calls it with `given`."""
         if _thread.differentiating or steps.is_aside():
             return derive(function)
-        self.has_seen_one = True
-        eager = not unsafe_am_i_under_a_jit()
+        self._has_seen_one = True
+        eager = not steps.under_jit()
         shapes = tuple(str(getattr(leaf, "shape", "")) for leaf in jax.tree.leaves(given))
         call = (_name(function), _definition(function), shapes)
         with _differentiating():
@@ -188,40 +194,36 @@ class Rewriter:
         """Only public names of JAX are replaced. Returns what puts them back."""
         wrappers = {"grad": self.gradient, "value_and_grad": self.gradient, "vjp": self.vjp}
         wrappers |= dict.fromkeys(_OTHER_DERIVATIVES, _noting)
+        if self.settings.obstacle:
+            wrappers = {}
         originals = {name: getattr(jax, name) for name in wrappers}
         for name, wrap in wrappers.items():
             setattr(jax, name, wrap(originals[name]))
-        if self.settings.flash and self.settings.capability:
-            cudnn_call.install()
         return lambda: vars(jax).update(originals)
 
-
-_NO_GRADIENT = "no function went through jax.grad, jax.value_and_grad or jax.vjp"
+    def finish(self) -> None:
+        if not self._has_seen_one:
+            self.record.add("", [self._whole(self.settings.obstacle or _NO_GRADIENT)])
 
 
 class Rewrites:
+    """Those of one process, from JAX's import to the end. A rank or a plan makes one."""
+
     def __init__(
         self, settings: Settings, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None
     ) -> None:
-        """JAX must be imported, and the script must not have taken its names from it yet."""
-        self.settings, self.record = settings, Record(on_change)
-        self._rewriter = None
-        if settings.edits_loss and not settings.obstacle:
-            self._rewriter = Rewriter(settings, self.record)
-            self._rewriter.install()
-        self._splitter = None
+        """The script must not have taken its names from JAX yet."""
+        self._record = Record(on_change)
+        self._parts: list[Rewriter | Splitter] = []
+        if settings.passes:
+            self._parts.append(Rewriter(settings, self._record))
         if settings.data_parallel:
-            from jaxrig.rewrite import data_parallel
-
-            self._splitter = data_parallel.Splitter(self.record)
-            self._splitter.install()
+            self._parts.append(Splitter(self._record))
+        for part in self._parts:
+            part.install()
 
     def finish(self) -> dict[str, Any]:
         """The whole record, which says so too if nothing came to be rewritten."""
-        if self.settings.edits_loss and not (self._rewriter and self._rewriter.has_seen_one):
-            reason = self.settings.obstacle or _NO_GRADIENT
-            entry = Entry(rewrite=self.settings.first, operation="function", reason=reason)
-            self.record.add("", [entry])
-        if self._splitter:
-            self._splitter.finish()
-        return self.record.to_json()
+        for part in self._parts:
+            part.finish()
+        return self._record.to_json()

@@ -19,7 +19,7 @@ _MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    rewrite: str  # bf16, flash or data_parallel
+    rewrite: str  # a pass's name, or data_parallel
     operation: str  # matmul, convolution, attention, or function for all of one
     source: str | None = None  # file:line
     scope: str = ""
@@ -28,26 +28,16 @@ class Entry:
     reason: str | None = None  # of one that was left
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _changes(entries: Sequence[Entry]) -> list[str]:
-    changed = Counter(entry.operation for entry in entries if not entry.reason)
-    parts = []
-    lowered = [_count(changed[name], name) for name in ("matmul", "convolution") if changed[name]]
-    if lowered:
-        parts.append(f"{' and '.join(lowered)} in bf16")
-    attentions = sum(entry.operation == "attention" for entry in entries)
-    if changed["attention"]:
-        parts.append(f"{changed['attention']} of {_count(attentions, 'attention')} fused")
-    whole = [entry for entry in entries if entry.operation == "function" and not entry.reason]
-    return parts + [entry.detail for entry in whole]
+def one_line(error: BaseException, characters: int = 200) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:characters]}"
 
 
-def summary(entries: Sequence[Entry]) -> str:
+def summary(entries: Sequence[Entry], changes: Sequence[str]) -> str:
     """Such as: 148 matmuls in bf16; 12 of 13 attentions fused; 1 left: dropout at model.py:88"""
-    changes = _changes(entries)
     left = [entry for entry in entries if entry.reason]
     if changes:
         left = [entry for entry in left if entry.reason not in _USUAL]
@@ -56,7 +46,7 @@ def summary(entries: Sequence[Entry]) -> str:
     first_of: dict[str | None, Entry] = {}
     for entry in left:
         first_of.setdefault(entry.reason, entry)
-    parts = changes or ["nothing was changed"]
+    parts = list(changes) or ["nothing was changed"]
     for reason, count in Counter(entry.reason for entry in left).most_common(_MOST_REASONS):
         entry = first_of[reason]
         what = "" if entry.operation == "function" else f"{count} left: "
@@ -72,28 +62,27 @@ class Record:
     def __init__(self, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None) -> None:
         """`on_change` gets each new line, and the whole file."""
         self._on_change = on_change
-        self._functions: list[tuple[str, tuple[Entry, ...]]] = []
+        self._functions: list[tuple[str, tuple[Entry, ...], str]] = []  # each with its line
 
-    def __len__(self) -> int:
-        return len(self._functions)
-
-    def add(self, function: str, entries: Sequence[Entry]) -> None:
-        listing = (function, tuple(entries))
-        if listing not in self._functions and len(self) < _MOST_FUNCTIONS:
+    def add(self, function: str, entries: Sequence[Entry], changes: Sequence[str] = ()) -> None:
+        """`changes` are the phrases with which the line opens."""
+        line = summary(entries, changes)
+        listing = (function, tuple(entries), line)
+        if listing not in self._functions and len(self._functions) < _MOST_FUNCTIONS:
             self._functions.append(listing)
-            self._on_change(summary(entries), self.to_json())
+            self._on_change(line, self.to_json())
 
     def withdraw(self, function: str, detail: str) -> None:
         """Of a change that was listed ahead of its compile, and failed there."""
         self._functions = [
-            (name, entries)
-            for name, entries in self._functions
+            (name, entries, line)
+            for name, entries, line in self._functions
             if name != function or all(entry.detail != detail for entry in entries)
         ]
 
     def to_json(self) -> dict[str, Any]:
         changed, left = [], []
-        for function, entries in self._functions:
+        for function, entries, _ in self._functions:
             for entry, count in Counter(entries).items():
                 row = {"function": function, **asdict(entry), "count": count}
                 if entry.reason:
@@ -102,7 +91,7 @@ class Record:
                 else:
                     del row["reason"]
                     changed.append(row)
-        lines = dict.fromkeys(summary(entries) for _, entries in self._functions)
+        lines = dict.fromkeys(line for _, _, line in self._functions)
         return {
             "format": REWRITES_FORMAT,
             "summary": ". ".join(lines),

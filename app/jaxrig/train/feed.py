@@ -29,7 +29,7 @@ class Unreadable(UsageError):
 
 
 def _coordinator() -> Any:
-    return startup.get("jax._src.distributed:global_state.client")
+    return startup.coordinator()
 
 
 def _read(workload: protocol.Workload, number: int, posts: bool) -> Any:

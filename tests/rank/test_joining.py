@@ -68,8 +68,8 @@ def test_a_rank_without_the_planned_gpu_never_computes_on_cpu(cli, host):
 @pytest.mark.slow
 def test_a_jax_that_has_moved_is_named(cli):
     code = """
-        from jaxrig.rank import internals
-        internals.NEEDED["jax._src.xla_bridge:gone"] = "to do a thing"
+        from jaxrig.hooks import startup
+        startup.NEEDED["jax._src.xla_bridge:gone"] = "to do a thing"
         import jax
     """
     result = cli("launch.processes=1", "--", cli.write("job.py", code))
@@ -124,27 +124,27 @@ for table in ("tcp", "tcp6"):
     assert len(list(cli.folder.glob("outputs/run-*"))) == 2
 
 
-@pytest.mark.parametrize(("flags", "kept"), [("", True), (f"--{TRITON}=false", False)])
 @pytest.mark.slow
-def test_ranks_keep_the_cache_only_if_their_keys_agree(cli, flags, kept):
+def test_ranks_keep_the_cache_only_if_their_keys_agree(cli):
     """CPU ranks are never given the cache, so the script asks for the comparison itself.
 
     Their own keys may differ in any case, so the ranks that are to agree are given one.
     """
     code = f"""
         import gc, os
-        from jaxrig.rank import jax_hooks, spec
+        from jaxrig.rank import joining, spec
         os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "true"
-        os.environ["XLA_FLAGS"] += {flags!r} if os.environ["RANK"] == "1" else ""
+        os.environ["XLA_FLAGS"] += " --{TRITON}=false" if os.environ["RANK"] == "1" else ""
         mine = next(each for each in gc.get_objects() if type(each) is spec.RankSpec)
         import jax
         jax.devices()
-        if {kept}:
-            jax_hooks._cache_key = lambda: "one key"
-        jax_hooks.compare_cache_keys(mine)
-        print(jax.config.jax_enable_compilation_cache)
+        for name, key in (("agreeing", lambda: "one key"), ("differing", joining._cache_key)):
+            joining._cache_key, joining._CACHE_KEYS = key, name
+            joining.compare_cache_keys(mine)
+            print(name, jax.config.jax_enable_compilation_cache)
     """
-    assert cli("--", cli.write("job.py", code)).ok().out.count(str(kept)) == 2
+    out = cli("--", cli.write("job.py", code)).ok().out
+    assert (out.count("agreeing True"), out.count("differing False")) == (2, 2)
 
 
 @pytest.mark.slow
