@@ -28,9 +28,9 @@ def verdicts(result):
     return [arm["verdict"] for arm in result["arms"]]
 
 
-def test_a_slower_script_is_slower_and_an_identical_one_is_no_different(cli):
+def test_a_slower_script_is_slower_and_an_identical_one_is_no_different(here):
     words = ("++env.MODE=choice(same,same,slow)", "bench.trials=2", ONE)
-    result = cli("bench", "--json", *words, "--", cli.write("job.py", SCRIPT)).json()
+    result = here("bench", "--json", *words, "--", here.write("job.py", SCRIPT)).json()
     assert verdicts(result) == ["control", "no_difference", "slower"]
     assert (result["platform"], result["timed_by"]) == ("cpu", "printed")
     assert result["winner"] == result["arms"][0]["name"]
@@ -54,10 +54,10 @@ def test_failing_arms_get_their_verdict_and_the_rest_go_on(cli):
     cli.assert_no_process_left()
 
 
-def test_a_failed_control_leaves_no_winner(cli):
+def test_a_failed_control_leaves_no_winner(here):
     words = ("--json", "++env.MODE=choice(crash,fast)", "bench.trials=2", "run_dir=out", ONE)
-    assert cli("bench", *words, "--", cli.write("job.py", SCRIPT)).code == 1
-    assert verdicts(cli.read("out/bench.json")) == ["failed", None]
+    assert here("bench", *words, "--", here.write("job.py", SCRIPT)).code == 1
+    assert verdicts(here.read("out/bench.json")) == ["failed", None]
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ if len(glob.glob("outputs/*/trials/*/trial.json")) == 3 and not os.path.exists("
     cli("bench", f"run_dir={folder}", *words[1:]).refused("other arms, code or hardware")
 
 
-def test_a_silent_script_is_timed_by_the_wall_in_shuffled_rounds(cli):
+def test_a_silent_script_is_timed_by_the_wall_in_shuffled_rounds(here):
     code = "import os\nopen('order', 'a').write(os.environ['ARM'])"
     words = (
         "--json",
@@ -97,10 +97,10 @@ def test_a_silent_script_is_timed_by_the_wall_in_shuffled_rounds(cli):
         "bench.trials=5",
         ONE,
         "--",
-        cli.write("job.py", code),
+        here.write("job.py", code),
     )
-    assert cli("bench", *words).json()["timed_by"] == "wall"
-    order = (cli.folder / "order").read_text()
+    assert here("bench", *words).json()["timed_by"] == "wall"
+    order = (here.folder / "order").read_text()
     rounds = [order[start : start + 4] for start in range(0, 20, 4)]
     assert [sorted(each) for each in rounds] == [list("abcd")] * 5
     assert len(set(rounds)) > 1
@@ -183,7 +183,7 @@ def test_a_changed_module_however_far_away_starts_the_bench_anew(cli):
     assert again() == (0.5, False)
 
 
-def test_known_formats_and_a_nan(cli):
+def test_known_formats_and_a_nan(here):
     code = """
         import os
         mode = os.environ["MODE"]
@@ -194,7 +194,7 @@ def test_known_formats_and_a_nan(cli):
                 print(f"\\r{step}/48 [00:01<00:04, {1 / pace:5.2f}it/s, train_loss={loss}]", end="")
     """
     words = ("++env.MODE=choice(slow,fast,nan)", "bench.trials=2", RANKS)
-    result = cli("bench", "--json", *words, "--", cli.write("job.py", code)).json()
+    result = here("bench", "--json", *words, "--", here.write("job.py", code)).json()
     assert verdicts(result) == ["control", "faster", "wrong"]
     assert (result["winner"], result["arms"][1]["step_seconds"]) == (
         "env.MODE=fast",
@@ -222,18 +222,18 @@ if not os.environ.get("SILENT"):
     ],
     ids=["safe", "timed by the wall"],
 )
-def test_a_script_gets_a_cache_for_each_arm_and_compile_where_that_is_safe(cli, environ, compiles):
+def test_a_script_gets_a_cache_for_each_arm_and_compile_where_that_is_safe(here, environ, compiles):
     words = ("++env.A=1", "bench.trials=3", "run_dir=out", ONE)
-    result = cli("bench", "--json", *words, "--", cli.write("job.py", CACHING), **environ).json()
+    result = here("bench", "--json", *words, "--", here.write("job.py", CACHING), **environ).json()
     assert [arm["compiles"] for arm in result["arms"]] == [compiles] * 2
     if compiles == 2:
-        caches = (cli.folder / "caches").read_text().split()
+        caches = (here.folder / "caches").read_text().split()
         assert (len(caches), len(set(caches))) == (6, 4)
     assert "compile-0" not in str(result)
-    assert not (cli.folder / "out/trials/programs").exists()
+    assert not (here.folder / "out/trials/programs").exists()
 
 
-def test_a_budget_goes_to_the_undecided_arm_and_a_wide_interval_is_put_in_words(cli):
+def test_a_budget_goes_to_the_undecided_arm_and_a_wide_interval_is_put_in_words(here):
     code = """
         import os
         round = int(os.environ["JAXRIG_RUN_DIR"].rpartition("-")[2])
@@ -243,26 +243,26 @@ def test_a_budget_goes_to_the_undecided_arm_and_a_wide_interval_is_put_in_words(
             raise SystemExit(1)
     """
     words = ("++env.MODE=choice(same,fast,noisy)", "bench.trials=2", ONE)
-    script = ("--", cli.write("job.py", code))
-    spare = cli("bench", *words, "bench.seconds=300", "run_dir=out", *script, LAST="1").ok()
-    assert [len(list(cli.folder.glob(f"out/trials/arm-{arm}-*"))) for arm in range(3)] == [4, 2, 4]
+    script = ("--", here.write("job.py", code))
+    spare = here("bench", *words, "bench.seconds=300", "run_dir=out", *script, LAST="1").ok()
+    assert [len(list(here.folder.glob(f"out/trials/arm-{arm}-*"))) for arm in range(3)] == [4, 2, 4]
     assert "within about 5 min" in spare.err
     assert "left, to the end of round 2" in spare.err.splitlines()[3]
-    cut = cli("bench", *words, "bench.trials=500", "bench.seconds=1", *script).ok()
+    cut = here("bench", *words, "bench.trials=500", "bench.seconds=1", *script).ok()
     assert "env.MODE=noisy: too wide to tell: it may run at" in cut.out
 
 
-def test_an_arm_with_the_controls_settings_is_left_out(cli):
-    words = ("xla=none,auto", "launch.processes=1", "--", cli.write("job.py", SCRIPT))
-    result = cli("bench", "--json", *words).json()
+def test_an_arm_with_the_controls_settings_is_left_out(here):
+    words = ("xla=none,auto", "launch.processes=1", "--", here.write("job.py", SCRIPT))
+    result = here("bench", "--json", *words).json()
     assert result["left_out"] == {"xla=auto": "it has the same settings as xla=none"}
     assert verdicts(result) == ["control"]
 
 
-def test_the_users_files_in_run_dir_are_left_alone(cli):
+def test_the_users_files_in_run_dir_are_left_alone(here):
     name = "bench.csv"
-    cli.write(f"mine/{name}", "[1]")
-    cli("bench", "++env.A=1", "run_dir=mine", "--", cli.write("job.py", "")).refused(
+    here.write(f"mine/{name}", "[1]")
+    here("bench", "++env.A=1", "run_dir=mine", "--", here.write("job.py", "")).refused(
         "did not write"
     )
-    assert (cli.folder / "mine" / name).read_text() == "[1]"
+    assert (here.folder / "mine" / name).read_text() == "[1]"

@@ -11,9 +11,9 @@ print(f"loss={1 if mode == 'cheat' else 4} step_time={pace}")
 """
 
 
-def tune(cli, *words):
-    script = cli.write("job.py", SCRIPT)
-    return cli(
+def tune(here, *words):
+    script = here.write("job.py", SCRIPT)
+    return here(
         "tune",
         "--json",
         "launch.processes=1",
@@ -25,29 +25,29 @@ def tune(cli, *words):
     ).json()
 
 
-def test_a_planted_setting_is_found_confirmed_and_loadable(cli):
-    result = tune(cli, "++env.MODE=choice(a,bad,crash,good,cheat)", "tune.name=mine")
+def test_a_planted_setting_is_found_confirmed_and_loadable(here):
+    result = tune(here, "++env.MODE=choice(a,bad,crash,good,cheat)", "tune.name=mine")
     assert result["winner"] == "env.MODE=good"
     assert result["dropped"]["env.MODE=cheat"].startswith("wrong")
     assert result["dropped"]["env.MODE=crash"].startswith("failed")
-    assert len(list(cli.folder.glob("out/race/arm-2-*"))) == 1  # the slow one went early
-    assert len(list(cli.folder.glob("out/confirm/*"))) == 6
-    tuned = yaml.safe_load((cli.folder / "presets/xla/mine.yaml").read_text())["tuned"]
+    assert len(list(here.folder.glob("out/race/arm-2-*"))) == 1  # the slow one went early
+    assert len(list(here.folder.glob("out/confirm/*"))) == 6
+    tuned = yaml.safe_load((here.folder / "presets/xla/mine.yaml").read_text())["tuned"]
     assert (tuned["gpu"], tuned["devices"], tuned["method"]) == ("cpu", 1, "measured on CPU")
-    same = cli("env", "--json", "xla=mine", "launch.processes=1")
+    same = here("env", "--json", "xla=mine", "launch.processes=1")
     assert (same.json()["env"]["MODE"], same.err) == ("good", "")
-    assert "tuned for devices 1 (now 2)" in cli("env", "xla=mine").ok().err
+    assert "tuned for devices 1 (now 2)" in here("env", "xla=mine").ok().err
 
 
-def test_no_gain_is_reported_where_there_is_none(cli):
-    result = tune(cli, "++env.MODE=choice(a,bad)")
+def test_no_gain_is_reported_where_there_is_none(here):
+    result = tune(here, "++env.MODE=choice(a,bad)")
     assert result["winner"] is None
     assert "Nothing beats the default" in result["conclusion"]
-    assert not list(cli.folder.glob("presets/xla/*"))
+    assert not list(here.folder.glob("presets/xla/*"))
 
 
-def test_a_budget_too_small_to_confirm_writes_nothing(cli):
-    result = tune(cli, "++env.MODE=choice(good,a)", "tune.seconds=1")
+def test_a_budget_too_small_to_confirm_writes_nothing(here):
+    result = tune(here, "++env.MODE=choice(good,a)", "tune.seconds=1")
     assert (result["winner"], "raise tune.seconds" in result["conclusion"]) == (None, True)
 
 
