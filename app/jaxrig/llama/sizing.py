@@ -12,6 +12,7 @@ from jaxrig.config import groups, secrets
 from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Description, Sizing
+from jaxrig.hardware.cudnn import LENGTH_MULTIPLE
 from jaxrig.llama import choices, config_json, memory
 from jaxrig.llama.config import NOT_ARCHITECTURE, ModelConfig, adapters, count
 from jaxrig.util import units
@@ -119,10 +120,10 @@ def _notes(config: Config, memory_bytes: int | None) -> Iterator[str]:
         )
     could_fuse = config.gpu.flash_attention and config.precision.name == "bf16"
     if could_fuse and model.attention == "xla" and "model.attention" not in config.given:
-        yield (
-            f"attention is not fused, and so is slower and larger: on this GPU cuDNN does not take "
-            f"heads of width {model.head_width} at train.seq_len={train.seq_len}"
-        )
+        cause = f"heads of width {model.head_width} on this GPU"
+        if train.seq_len % LENGTH_MULTIPLE:
+            cause = f"the odd train.seq_len={train.seq_len}"
+        yield f"attention is not fused, and so is slower and larger: cuDNN does not take {cause}"
     if config.lora.rank and config.checkpoint.dir and model.pretrained is None:
         yield "LoRA freezes random weights here: to fine-tune, set model.pretrained"
     if train.decay_steps is not None and train.decay_steps <= train.warmup_steps:
