@@ -1,6 +1,6 @@
 """How the launchers of a job find each other, in whatever order they start.
 
-Where node 0 listens. Its ports have no authentication, so on as few interfaces as will do.
+Node 0's ports have no authentication, so it listens on as few interfaces as will do.
 
 The coordinator's address is the host's own unless NAT or a container's published port stands
 between. A name may also mislead: Debian resolves a host's own name to 127.0.1.1, which no other
@@ -23,6 +23,9 @@ from jaxrig.config.schema import LaunchConfig
 from jaxrig.util.errors import UsageError, say
 
 _ALL_IPV4, _ALL = "0.0.0.0", "::"
+_RETRY_SECONDS = 0.2
+_HELLO_SECONDS = 5.0
+_IF_ABSENT = "start it, check the address and the firewall, or raise launch.join_seconds"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -77,10 +80,6 @@ def bind_host(address: str) -> str:
     return address if _own(address) == [address] else everywhere()
 
 
-_RETRY_SECONDS = 0.2
-_HELLO_SECONDS = 5.0
-
-
 def _label(cluster: Cluster, index: int) -> str:
     return f"{'node' if cluster.launchers == cluster.hosts else 'task'} {index}"
 
@@ -113,8 +112,7 @@ class _Meeting:
                     raise UsageError(
                         f"{_label(self.cluster, 0)} never came: {self.where} did not answer in "
                         f"{self.launch.join_seconds:g} s ({error.strerror or error})",
-                        remedy="start it, check the address and the firewall, "
-                        "or raise launch.join_seconds",
+                        remedy=_IF_ABSENT,
                     ) from None
                 time.sleep(_RETRY_SECONDS)
         link = Link(connection)
@@ -180,8 +178,7 @@ class _Meeting:
                 raise UsageError(
                     f"{', '.join(_label(self.cluster, index) for index in absent)} never came to "
                     f"{self.where} in {self.launch.join_seconds:g} s",
-                    remedy="start it, check the address and the firewall, "
-                    "or raise launch.join_seconds",
+                    remedy=_IF_ABSENT,
                 ) from None
             if isinstance(arrival, UsageError):
                 raise arrival

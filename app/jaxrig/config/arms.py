@@ -22,10 +22,11 @@ from jaxrig.util.errors import UsageError, closest
 
 
 def holds(when: Mapping[str, Any], known: Mapping[str, Any], origin: str) -> bool:
-    for fact in when.keys() - known.keys():
+    unknown = sorted(when.keys() - known.keys())
+    if unknown:
         raise UsageError(
-            f"a rule of {origin} asks about {fact!r}",
-            closest=closest(fact, known),
+            f"a rule of {origin} asks about {unknown[0]!r}",
+            closest=closest(unknown[0], known),
             remedy=f"use one of {', '.join(known)}",
         )
     return all(

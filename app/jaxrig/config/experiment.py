@@ -83,7 +83,7 @@ def _option_name(group: str, section: dict[str, Any]) -> str:
 def _combined_option(section: dict[str, Any], group: str, path: Path) -> Overrides:
     """Takes the switches out of the section. Each has an option of its name, which sets only it.
 
-    As a choice of options, they give way to another on the command line. An older file has none.
+    As a choice of options, they give way to another on the command line.
     """
     names = groups.options(group, groups.packaged_dir())
     switches = {name: section.pop(name) for name in names if isinstance(section.get(name), bool)}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,8 @@ from jaxrig.util.errors import UsageError, closest
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 _UNITS = {"": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "MB": 1e6, "GB": 1e9, "TB": 1e12}
+FILE_NAME = "catalog.yaml"
+_ALIASES = {"a100_80gb": "a100", "a100_80": "a100", "a100_40": "a100_40gb", "v100_16gb": "v100"}
 _OPTIONAL = {"bf16_tflops": None, "fp16_tflops": None, "fp8_tflops": None}
 # Outside these, a figure was meant in another unit: `memory_bytes: 24`, `bf16_tflops: 312e12`.
 # A key has the range of the first of these that is part of it.
@@ -50,8 +52,8 @@ class GpuModel:
     l2_bytes: int
     shared_bytes_per_core: int
     shared_bytes_per_block: int
-    fp16_tflops: float | None = None
-    fp8_tflops: float | None = None
+    fp16_tflops: float | None
+    fp8_tflops: float | None
 
     def peak_tflops(self, precision: str) -> float | None:
         """The dense matmul peak, or None where the GPU has no units for that precision."""
@@ -132,10 +134,6 @@ def from_entry(entry: Mapping[str, Any], like: GpuModel | None) -> GpuModel:
     return GpuModel(**facts)
 
 
-FILE_NAME = "catalog.yaml"
-_ALIASES = {"a100_80gb": "a100", "a100_80": "a100", "a100_40": "a100_40gb", "v100_16gb": "v100"}
-
-
 def user_file() -> Path:
     return paths.presets_dir() / FILE_NAME
 
@@ -190,17 +188,11 @@ def _read(own: Path) -> dict[str, GpuModel]:
     return known
 
 
-class _Catalog(MutableMapping[str, GpuModel]):
+class _Catalog(Mapping[str, GpuModel]):
     """Reads the files when it is first used: most commands on a CPU never do."""
 
     def __getitem__(self, key: str) -> GpuModel:
         return _read(user_file())[key]
-
-    def __setitem__(self, key: str, gpu: GpuModel) -> None:
-        _read(user_file())[key] = gpu
-
-    def __delitem__(self, key: str) -> None:
-        del _read(user_file())[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(_read(user_file()))

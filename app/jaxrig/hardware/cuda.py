@@ -1,9 +1,4 @@
-"""The installed CUDA build of JAX, against the driver and the GPUs.
-
-Ask the CUDA driver why it does not start. JAX gets an error code, and reports none.
-
-Call this in a rank: a process that has asked holds on to the driver, and so must not launch others.
-"""
+"""The CUDA driver and JAX's CUDA build: do they suit each other, and the GPUs?"""
 
 import ctypes
 import re
@@ -27,6 +22,10 @@ _MISMATCH = "libcuda is not of the loaded driver's version: reboot, or remove cu
 _NO_DEVICE = "check nvidia-smi, and any CUDA_VISIBLE_DEVICES that the script sets"
 _UNKNOWN = "load nvidia_uvm (nvidia-modprobe -u), and give a container /dev/nvidia-uvm"
 _NO_LIBRARY = "install the driver's libcuda; a container needs NVIDIA_DRIVER_CAPABILITIES=compute"
+# cuBLAS 12.8 to 13.1 frees tensor memory twice, which only these GPUs have. JAX's plugin knows,
+# but says so only in a rank's log.
+_TENSOR_MEMORY_MAJORS = (10, 11)
+_FIXED_CUBLAS = (13, 2)
 # By their numbers in cuda.h.
 _ERRORS = {
     34: ("libcuda is a stub", _STUB),
@@ -45,6 +44,10 @@ class Fault:
 
 
 def fault() -> Fault | None:
+    """Why the driver does not start. JAX gets an error code, and reports none.
+
+    Call this in a rank: a process that has asked holds on to the driver, and must launch no others.
+    """
     try:
         code = ctypes.CDLL("libcuda.so.1").cuInit(0)
     except OSError as error:
@@ -53,12 +56,6 @@ def fault() -> Fault | None:
         return None
     meaning, remedy = _ERRORS.get(code, ("see cuda.h", "check nvidia-smi and dmesg"))
     return Fault(f"the CUDA driver does not start: error {code} ({meaning})", remedy)
-
-
-# cuBLAS 12.8 to 13.1 frees tensor memory twice, which only these GPUs have. JAX's plugin knows,
-# but says so only in a rank's log.
-_TENSOR_MEMORY_MAJORS = (10, 11)
-_FIXED_CUBLAS = (13, 2)
 
 
 def installed_build() -> int | None:

@@ -42,14 +42,13 @@ class Architecture(Section):
     kv_heads: Count
     mlp_width: Count
     rope_theta: Annotated[Real, Ge(1)]
-    # The values below are what a checkpoint means by not naming the key.
-    head_dim: Count | None = None
-    tied: bool = False
-    norm_epsilon: Number = 1e-5
-    rope_scaling: RopeScaling | None = None
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    window: Count | None = None
+    head_dim: Count | None
+    tied: bool
+    norm_epsilon: Number
+    rope_scaling: RopeScaling | None
+    qkv_bias: bool
+    qk_norm: bool
+    window: Count | None
 
     def __post_init__(self) -> None:
         if self.head_dim is not None and self.head_dim % 2:
