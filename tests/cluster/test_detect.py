@@ -1,6 +1,7 @@
 """What each launcher's variables say. tests/deploy runs the real Slurm and Open MPI."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -113,7 +114,7 @@ def test_a_job_stays_on_one_host_and_says_so_where_more_were_meant(environ, warn
     assert detect(LAUNCH, environ).launchers == 1
     said = left_alone(LAUNCH, environ)
     assert warning in said.text if warning else said is None
-    assert left_alone(config_of("launch.nodes=1").launch, environ) is None
+    assert left_alone(replace(LAUNCH, nodes=1), environ) is None
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_a_job_stays_on_one_host_and_says_so_where_more_were_meant(environ, warn
 def test_variables_that_make_no_job_are_refused(environ, message):
     with pytest.raises(UsageError, match=message):
         detect(LAUNCH, environ)
-    assert detect(config_of("launch.scheduler=none").launch, environ).launchers == 1
+    assert detect(replace(LAUNCH, scheduler="none"), environ).launchers == 1
 
 
 NAMES = sorted({*SRUN, *TORCHRUN, *KUBEFLOW, *JAX_JOB, *PMI, "MPI_LOCALNRANKS", "SM_HOSTS"})

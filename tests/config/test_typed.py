@@ -7,7 +7,6 @@ import pytest
 
 from jaxrig.config import typed
 from jaxrig.config.compose import compose
-from jaxrig.config.overrides import parse
 from jaxrig.config.schema import Config
 from jaxrig.util.errors import UsageError
 
@@ -51,6 +50,7 @@ def test_a_value_with_one_meaning_is_taken(default, key, value, meant):
         ("train.steps", True, "whole number"),
         ("train.steps", 1.5, "whole number"),
         ("train.steps", float("inf"), "whole number"),
+        ("train.steps", 1e30, "smaller"),
         ("train.steps", None, "whole number"),
         ("train.clip_norm", True, "give a number"),
         ("train.clip_norm", "010", "give a number"),
@@ -77,12 +77,6 @@ def test_any_other_is_refused_by_its_key(default, key, value, remedy):
         changed(default, key, value)
     assert key in refusal.value.cause
     assert remedy in refusal.value.remedy
-
-
-def test_removing_a_key_unsets_it_where_it_may_be_unset():
-    assert compose(parse(["~train.epochs"]), "cpu", None).train.epochs is None
-    with pytest.raises(UsageError, match=r"train\.steps is missing"):
-        compose(parse(["~train.steps"]), "cpu", None)
 
 
 @pytest.mark.processes

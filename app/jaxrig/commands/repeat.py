@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrig import migrations
 from jaxrig.commands.invocation import Invocation
 from jaxrig.config import secrets
 from jaxrig.config.overrides import grid
@@ -36,23 +37,16 @@ def _result(earlier_run: Path, name: str) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8")) if path else {}
 
 
-def _ran_a_script(earlier_run: Path) -> bool:
-    """The first release did not record the script. But only a script finishes with no step."""
-    summary = _result(earlier_run, "summary.json")
-    return summary.get("status") == "finished" and summary.get("last_step") is None
-
-
 def differences(invocation: Invocation, earlier_run: Path) -> Iterator[str]:
-    if not invocation.script and _ran_a_script(earlier_run):
+    if not invocation.script and migrations.ran_a_script(_result(earlier_run, "summary.json")):
         raise UsageError(
             f"{earlier_run} is the run of a script, which its config.yaml does not name",
             remedy="give the script again, after two dashes",
         )
     overrides = grid(invocation.overrides)[0]
     job = prepare(survey(overrides), overrides, invocation.script)
-    typed = {override.key for override in overrides if not override.filed}
     folder = job.config.checkpoint.dir
-    if folder and "checkpoint.dir" not in typed and Path(folder).exists():
+    if folder and "checkpoint.dir" not in job.config.typed and Path(folder).exists():
         yield f"this goes on from the checkpoints in {folder}; to start anew, set checkpoint.dir"
     if not (recorded := _result(earlier_run, "environment.json")):
         return

@@ -72,7 +72,7 @@ def _plain(overrides: Overrides, generation: str, memory_bytes: int | None) -> d
         overrides = tuple(o for o in overrides if not (o.key == "model" and _is_written_out(o)))
     as_typed = [o for o in overrides if not o.filed and o.key not in groups.GROUPS]
     words = _group_words(overrides, generation, memory_bytes)
-    words += [_word(override) for override in as_typed if not override.is_text]
+    words += [str(override) for override in as_typed if not override.is_text]
     plain = _through_hydra(words, _filed_tree(overrides))
     for override in as_typed:
         if override.is_text:
@@ -151,15 +151,6 @@ def _model_option(overrides: Overrides, generation: str, memory_bytes: int | Non
 def _slot(name: str) -> str:
     """An option's name as a config key."""
     return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)
-
-
-def _word(override: Override) -> str:
-    """For Hydra. To remove a key whose default is null is to unset it."""
-    if override.prefix == "~":
-        known = groups.keys().get(override.key)
-        if known and known.default == "null":
-            return f"{override.key}=null"
-    return str(override)
 
 
 def _filed_tree(overrides: Overrides) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _REMEDIES = {
     "less_than": "give a number below {lt:g}",
     "less_than_equal": "give {le:,} or less: that is jaxrig's limit",
     "finite_number": "give a finite number",
+    "int_parsing_size": "give a smaller number",
     "bool_type": "give true or false",
     "bool_parsing": "give true or false",
     "string_type": "give text",
