@@ -31,7 +31,6 @@ from jaxrig.config.overrides import (
     value_of,
 )
 from jaxrig.config.schema import PRESET_FORMAT, Config, XlaConfig
-from jaxrig.llama.config import LoraConfig
 from jaxrig.util.errors import UsageError, closest
 from jaxrig.util.versions import UPGRADE
 
@@ -39,6 +38,7 @@ PRETRAINED = "pretrained"  # the model option that model.pretrained stands for
 _FILED = "_filed"  # the group, in Hydra's store, that holds what YAML files gave
 # Hydra composes a config for its own logging and help beside ours, which costs every launch time.
 _UNUSED = [f"~hydra/{group}" for group in ("job_logging", "hydra_logging", "help", "hydra_help")]
+_LORA_RATE = 2e-4  # ten times a full fine-tuning's, since B starts at zero
 _UNKNOWN_MEMORY_BYTES = 8 * 2**30
 # Left empty, as by a shell variable that is not set, these would train on or keep something else.
 _NEVER_EMPTY = ("data.", "model.pretrained", "checkpoint.dir")
@@ -303,7 +303,7 @@ def _implied(plain: dict[str, Any], given: tuple[str, ...], as_typed: tuple[str,
     """What one key means for another."""
     words = []
     if _value(plain, "lora.rank") and "train.learning_rate" not in given:
-        words.append(f"train.learning_rate={LoraConfig.default_rate}")
+        words.append(f"train.learning_rate={_LORA_RATE}")
     if _value(plain, "train.epochs") and "train.steps" in as_typed:
         if "train.epochs" in as_typed:
             raise UsageError("train.steps and train.epochs both set the length", remedy="keep one")

@@ -250,8 +250,6 @@ _MOST_RANK = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig(Section):
-    default_rate = 2e-4  # ten times a full fine-tuning's, since B starts at zero
-
     rank: Annotated[Count, Le(_MOST_RANK)] | None = None
     alpha: Annotated[Real, Gt(0)] | None = None
     targets: Annotated[tuple[Annotated[str, one_of(*TARGETS, _ALL)], ...], LIST] | None = None
