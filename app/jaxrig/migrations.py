@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import UPGRADE
 
 UNKNOWN = "unknown"
 SOURCE = "jaxrig.source"
@@ -64,7 +65,7 @@ def lineage(step: Step) -> dict[str, Any]:
         raise UsageError(
             f"the checkpoint records its inputs in format {inputs['format']}, and this jaxrig "
             f"reads {INPUTS_FORMAT}",
-            remedy="upgrade jaxrig",
+            remedy=UPGRADE,
         )
     counted = re.match(r"(\d+) tokens", str(data.get("data.path")))
     if counted and not inputs:  # 0304564 trained on all whole windows but the last few
@@ -124,3 +125,8 @@ def ran_on_the_default_text(checkpoints: str, run_dir: str | None) -> bool:
 def ran_a_script(summary: dict[str, Any]) -> bool:
     """dba54bb did not record the script. But only a script finishes with no step."""
     return summary.get("status") == "finished" and summary.get("last_step") is None
+
+
+def run_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml. Those before 8cd414a have no rewrites."""
+    return stored | {"rewrite": {"bf16": False, "flash": False} | stored.get("rewrite", {})}

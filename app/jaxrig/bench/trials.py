@@ -29,6 +29,7 @@ from jaxrig.rewrite import record
 from jaxrig.util import paths, units
 from jaxrig.util.errors import UsageError, say, warn
 from jaxrig.util.paths import PROGRAMS_VARIABLE
+from jaxrig.util.versions import UPGRADE
 
 TRIAL = "jaxrig.train.loop:trial"
 TRIAL_FORMAT = 1
@@ -317,7 +318,7 @@ class Rounds:
     def _stored(self, path: Path) -> dict[str, Any] | None:
         stored = json.loads(path.read_text()) if self.site.leads and path.exists() else None
         if stored and stored["format"] != TRIAL_FORMAT:
-            raise UsageError(f"{path} has format {stored['format']}", remedy="upgrade jaxrig")
+            raise UsageError(f"{path} has format {stored['format']}", remedy=UPGRADE)
         return self.site.peers.first(stored)
 
     def _programs(self, index: int) -> Path | None:

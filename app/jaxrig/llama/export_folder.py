@@ -23,6 +23,7 @@ from jaxrig.train import checkpoint_folder
 from jaxrig.util import folders, paths
 from jaxrig.util.errors import UsageError
 from jaxrig.util.folders import read_record, refuse_foreign
+from jaxrig.util.versions import UPGRADE
 
 EXPORT_FORMAT = 1
 RECORD = "jaxrig-export.json"
@@ -115,7 +116,7 @@ class Destination:
             raise UsageError(
                 f"{self.out} has export format {record['format']}, and this jaxrig reads "
                 f"{EXPORT_FORMAT}",
-                remedy="upgrade jaxrig, or set export.dir to a new folder",
+                remedy=f"{UPGRADE}, or set export.dir to a new folder",
             )
         present = [path for path in sorted(self.out.iterdir()) if path.name in record["files"]]
         models = {path for pattern in _MODEL_FILES for path in self.out.glob(pattern)}

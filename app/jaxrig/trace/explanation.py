@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 import yaml
 
+from jaxrig import migrations
 from jaxrig.advice import Advice, Rewriting, Subject
 from jaxrig.hardware import catalog
 from jaxrig.job import files
@@ -193,9 +194,9 @@ def _subject(run_dir: Path | None, hardware: Mapping[str, Any]) -> Subject:
         return Subject(gpu=gpu, rewriting=Rewriting(), known=False)
     if "script" not in config and config["workload"]["_target_"].startswith("jaxrig."):
         return Subject(gpu=gpu, sets_fp32=True, sets_unfused=True)
-    asked = config.get("rewrite", {})  # the first release had no such key
+    asked = migrations.run_config(config)["rewrite"]
     left = _stored(run_dir, record.FILE).get("left", ())
-    rewriting = Rewriting(bf16=asked.get("bf16", False), flash=asked.get("flash", False), left=left)
+    rewriting = Rewriting(bf16=asked["bf16"], flash=asked["flash"], left=left)
     return Subject(gpu=gpu, rewriting=rewriting)
 
 

@@ -27,6 +27,7 @@ from jaxrig.config.sizing import Sizing
 from jaxrig.migrations import SOURCE, Step
 from jaxrig.util import folders, paths
 from jaxrig.util.errors import UsageError
+from jaxrig.util.versions import UPGRADE
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "jaxrig.json"
@@ -200,7 +201,7 @@ def read_identity(folder: Path) -> dict[str, Any]:
     if found != CHECKPOINT_FORMAT:
         raise UsageError(
             f"{folder} has checkpoint format {found}, and this jaxrig reads {CHECKPOINT_FORMAT}",
-            remedy="upgrade jaxrig",
+            remedy=UPGRADE,
         )
     return manifest["identity"]
 
