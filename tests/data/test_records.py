@@ -128,6 +128,7 @@ def test_half_a_character_is_replaced_with_a_warning(tmp_path, tokens_of, capsys
         ("a.csv", "kind,body\ntext,words\ntext,more\n", "'kind', 'body'"),
         ("a.tsv", "kind\tbody\n1\tsome, text, here\n", "'kind', 'body'"),
         ("a.tsv", "text, short\tlabel\none, two\t1\n", "'text, short', 'label'"),
+        ("a.csv", "text, short;text\none;two, three\n", "divided by ',' or by ';'"),
         ("a.parquet", parquet(text=[1, 2]), "holds int"),
         ("a.parquet", parquet(text=TEXTS)[:-9], "not a whole Parquet"),
     ],

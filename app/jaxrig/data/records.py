@@ -8,6 +8,7 @@ import csv
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -246,7 +247,7 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
     header counts, and then the one that the rows below it fit best.
     """
     csv.field_size_limit(MOST_CHARACTERS)
-    headers, first_rows = [], []
+    headers, first_rows = defaultdict(list), []
     for delimiter in _DELIMITERS:
         with open_text(path) as file:
             reader = csv.reader(_lines(path, file), delimiter=delimiter)
@@ -257,11 +258,18 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
         above = _header_row(rows, field, delimiter)
         if above is not None and not _has_tabs(rows[above]):
             ragged = sum(len(row) != len(rows[above]) for row in rows[above:] if _filled(row))
-            headers.append(((above, ragged), (delimiter, above, rows[above])))
+            headers[above, ragged].append((delimiter, above, rows[above]))
         first_rows.append(next((row for row in rows if _filled(row)), []))
-    if headers:
-        return min(headers, key=lambda found: found[0])[1]
-    return ",", 0, max(first_rows, key=lambda row: (not _has_tabs(row), len(row)))
+    if not headers:
+        return ",", 0, max(first_rows, key=lambda row: (not _has_tabs(row), len(row)))
+    best = headers[min(headers)]
+    rivals = [repr(delimiter) for delimiter, _, header in best if len(header) > 1]
+    if len(rivals) > 1:
+        raise UsageError(
+            f"the columns of {path} may be divided by {' or by '.join(rivals)}",
+            remedy="rename the columns, so that no name holds either",
+        )
+    return best[0]
 
 
 def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
