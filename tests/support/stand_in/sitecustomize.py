@@ -15,8 +15,3 @@ os.path.exists = lambda path: path == "/dev/nvidia0" or _exists(path)
 # Timing kernels that do nothing takes minutes. Set here, it leaves jaxrig's settings as they are.
 if "JAXRIG_RANK" in os.environ and "FAKE_AUTOTUNE" not in os.environ:
     os.environ["XLA_FLAGS"] += " --xla_gpu_autotune_level=0"
-
-# Nor is their machine code worth optimizing. The program's buffers and calls stay the same.
-if "JAXRIG_RANK" in os.environ:
-    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
-    os.environ["XLA_FLAGS"] += " --xla_gpu_disable_gpuasm_optimizations=true"
