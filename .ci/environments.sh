@@ -41,25 +41,34 @@ install_as_a_user() { # versions of Python
     done
 }
 
-# In an empty folder, where nothing of the checkout can make up for a file that the package lacks.
-main_job() ( # an environment, the jax that it must have, and overrides
-    local folder checks=$PWD/.ci/trained.py
+# Both run in an empty folder, where no file of the checkout can make up for one that the package lacks.
+main_job() ( # the version of Python
+    local env folder checks=$PWD/.ci/trained.py
+    env=$(user_env "$1")
     folder=$(mktemp -d)
     cd "$folder"
-    JAXRIG_CACHE_DIR=$folder/cache "$1/bin/jaxrig" run \
-        train.steps=25 checkpoint.dir=saved run_dir=out "${@:3}"
-    "$1/bin/python" "$checks" out "$2"
+    JAXRIG_CACHE_DIR=$folder/cache "$env/bin/jaxrig" run train.steps=25 checkpoint.dir=saved run_dir=out
+    "$env/bin/python" "$checks" out
+    rm -rf "$folder"
+)
+
+check_install() ( # an environment, and the jax that it must have
+    local folder checks=$PWD/.ci/installed.py
+    folder=$(mktemp -d)
+    cd "$folder"
+    "$1/bin/python" "$checks" "$2"
+    JAXRIG_CACHE_DIR=$folder/cache "$1/bin/jaxrig" env xla=pipelined >settings
+    grep -q pipelined settings
     rm -rf "$folder"
 )
 
 check_installs() { # the version of Python, and the jax that the package's bounds must give it
     local env
     env=$(user_env "$1")
-    main_job "$env" "$2"
+    check_install "$env" "$2"
     "$env/bin/python" -m pip uninstall --quiet --yes jaxrig
     "$env/bin/python" -m pip install --quiet "jaxrig[cuda12] @ git+file://$PWD"
-    # The dependencies are the same, so the cheapest compile will do.
-    JAX_DISABLE_MOST_OPTIMIZATIONS=1 main_job "$env" "$2" launch.processes=1
+    check_install "$env" "$2"
 }
 
 test_every_jax() { # the version of Python
