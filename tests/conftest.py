@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from jaxrig.hardware import nvml
 from support import NO_GPU, QUICK_COMPILES, SMALL_H100, Cli, stand_in
+from support.in_process import InProcess
 
 if find_spec("hypothesis"):  # a GPU host may lack it, and the GPU tests need none
     from hypothesis import settings
@@ -102,6 +103,12 @@ def cli(request, tmp_path, cache):
     cli = _cli(request, tmp_path, cache)
     yield cli
     cli.close()
+
+
+@pytest.fixture
+def no_ranks(tmp_path, cache):
+    """As `cli`, and in its folder, but with no new process: for what starts no rank."""
+    return InProcess(tmp_path, cache)
 
 
 @pytest.fixture(scope="module")

@@ -8,34 +8,6 @@ from support import RANKS, ROOT, stand_in
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.slow]
 BRIEF = ("bench.trials=2", "bench.steps=2", "bench.warmup=0")
-# Each trial is a compile, so these jobs train as little as there can be.
-ONE_MATRIX = """
-import jax, numpy as np
-from jax.sharding import NamedSharding, PartitionSpec as P
-
-class Model:
-    def __init__(self, config, mesh):
-        whole, split = (NamedSharding(mesh, spec) for spec in (P(), P(mesh.axis_names)))
-        self.state_shapes = jax.ShapeDtypeStruct((64, 64), np.float32, sharding=whole)
-        self.batch_shapes = jax.ShapeDtypeStruct((64, 64), np.float32, sharding=split)
-        self.tokens_per_step, self.flops_per_step, self.layer_parameters = 64, 2**20, 64 * 64
-
-    def init(self, key):
-        return jax.numpy.zeros((64, 64))
-
-    def step(self, state, batch):
-        loss, gradient = jax.value_and_grad(lambda w: (batch * w).sum())(state)
-        return state - gradient, loss
-
-    def batch(self, step):
-        return np.ones((64, 64), np.float32)
-"""
-
-
-@pytest.fixture
-def workload(cli):
-    cli.write("one_matrix.py", ONE_MATRIX)
-    return "workload._target_=one_matrix.Model"
 
 
 def called(folder, rank=0):
@@ -46,7 +18,7 @@ def test_the_gpu_report_runs_its_parts(cli, gpus, workload):
     """`explain` needs kernels in the trace, and `ceilings` true sums: both must say so."""
     report = [sys.executable, ROOT / "benchmarks/gpu_report.py"]
     parts = "--part=run,trace,ceilings,precision,arms"
-    result = cli.spawn([*report, parts, workload, *BRIEF], **gpus(1)).finish()
+    result = cli.spawn([*report, parts, *workload, *BRIEF], **gpus(1)).finish()
     found = cli.read("outputs/gpu-report.json")
     statuses = {name: part["status"] for name, part in found["parts"].items()}
     expected = dict.fromkeys(["run", "run_plan", "trace", "precision", "arms", "plan"], "ok")
@@ -62,7 +34,7 @@ def test_the_gpu_report_runs_its_parts(cli, gpus, workload):
 
 
 def test_bench_times_two_ranks(cli, gpus, workload):
-    result = cli("bench", "--json", workload, "nccl=none", *BRIEF, **gpus(2)).json()
+    result = cli("bench", "--json", *workload, "nccl=none", *BRIEF, **gpus(2)).json()
     assert result["platform"] == "gpu"
     assert [arm["step_seconds"] > 0 for arm in result["arms"]] == [True, True]
 
@@ -71,7 +43,7 @@ def test_two_ranks_load_the_programs_that_a_trial_has_kept(cli, gpus, workload):
     kept = []
     for _ in range(2):
         environ = gpus(2, log=cli.folder) | {"JAXRIG_PROGRAMS": "programs"}
-        cli(workload, "train.steps=2", **environ).ok()
+        cli(*workload, "train.steps=2", **environ).ok()
         kept.append({path.name: path.stat().st_mtime_ns for path in cli.folder.glob("programs/*")})
     assert kept[0] == kept[1]
     assert kept[0].keys() >= {"step.rank-0", "step.rank-1", "init.rank-1"}
@@ -80,13 +52,13 @@ def test_two_ranks_load_the_programs_that_a_trial_has_kept(cli, gpus, workload):
 
 def test_tune_screens_by_compiling_for_the_hosts_own_gpu(cli, gpus, workload):
     sweep = "++xla.flags.xla_gpu_enable_triton_gemm=choice(true,false)"
-    result = cli("tune", "--json", workload, sweep, *BRIEF, **gpus(1)).json()
+    result = cli("tune", "--json", *workload, sweep, *BRIEF, **gpus(1)).json()
     assert list(result["dropped"].values()) == ["the same program as default"] * 2
 
 
 def test_pgle_profiles_and_compiles_again(cli, gpus, workload):
     words = ("xla=pgle", "train.steps=8", "run_dir=out")
-    cli(workload, *words, **gpus(2, log=cli.folder)).ok()
+    cli(*workload, *words, **gpus(2, log=cli.folder)).ok()
     assert cli.read("out/summary.json")["last_step"] == 8
     assert any(name.startswith("cuptiSubscribe") for name in called(cli.folder, rank=1))
 

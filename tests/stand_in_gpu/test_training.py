@@ -31,35 +31,38 @@ def called(folder, rank=0):
 
 
 @pytest.mark.parametrize(
-    ("words", "collective"),
+    ("words", "count", "collectives"),
     [
         # jax 0.10 reduces small arrays with a kernel of XLA's own.
-        ("parallel=dp precision=fp8", "ncclAllReduce|cuLaunchKernelEx all_reduce"),
+        ("parallel=dp precision=fp8", 4, ["ncclAllReduce|cuLaunchKernelEx all_reduce"]),
         pytest.param(
-            "parallel=hsdp parallel.fsdp=2 train.accumulate=2",
-            "ncclReduceScatter",
+            "parallel=hsdp parallel.fsdp=2 parallel.cp=2 model.loss_chunks=2 train.accumulate=2",
+            8,
+            ["ncclReduceScatter"],
             marks=pytest.mark.slow,
         ),
-        pytest.param("parallel=fsdp parallel.tp=2", "ncclAllGather", marks=pytest.mark.slow),
-        pytest.param("parallel=dp parallel.pp=2", "ncclSend", marks=pytest.mark.slow),
         pytest.param(
-            "parallel.cp=2 model.loss_chunks=2", "ncclReduceScatter", marks=pytest.mark.slow
+            "parallel=fsdp parallel.tp=2 parallel.pp=2",
+            8,
+            ["ncclAllGather", "ncclSend"],
+            marks=pytest.mark.slow,
         ),
     ],
 )
-def test_each_layout_runs_on_four_gpus_of_one_process(cli, gpus, model, words, collective):
+def test_each_axis_runs_on_the_gpus_of_one_process(cli, gpus, model, words, count, collectives):
     words = (*words.split(), "launch.mode=per_node", "train.steps=3", "train.eval_every=0")
-    cli(*model, *words, **gpus(4, log=cli.folder)).ok()
+    cli(*model, *words, "checkpoint.save=false", **gpus(count, log=cli.folder)).ok()
     summary = cli.read("out/summary.json")
-    assert (summary["processes"], summary["devices"], summary["last_step"]) == (1, 4, 3)
+    assert (summary["processes"], summary["devices"], summary["last_step"]) == (1, count, 3)
     calls = "\n".join(" ".join(call) for call in stand_in.calls(cli.folder, rank=0))
-    assert re.search(collective, calls)
+    for collective in collectives:
+        assert re.search(collective, calls)
     assert "cudnnBackendExecute" in calls
 
 
 @pytest.mark.slow
-def test_two_launchers_give_each_of_four_ranks_its_own_gpu(cli, gpus, model):
-    words = (*model, "train.steps=3", "train.eval_every=0", "launch.nodes=2")
+def test_two_launchers_give_each_of_four_ranks_its_own_gpu(cli, gpus, workload):
+    words = (*workload, "train.steps=3", "launch.nodes=2", "run_dir=out")
     words += (f"launch.coordinator=127.0.0.1:{free_port()}",)
     environ = gpus(4, log=cli.folder, affinity=1)
     launchers = [
@@ -77,6 +80,7 @@ def test_two_launchers_give_each_of_four_ranks_its_own_gpu(cli, gpus, model):
 
 def test_a_pretrained_model_is_saved_on_sigterm_and_resumes(cli, gpus, model):
     words = (*model, "checkpoint.dir=saved", "checkpoint.every=1000000")
+    words += ("train.decay_steps=1000000", "train.warmup_steps=1")  # one program for both runs
     running = cli.start(*words, "train.steps=1000000", **gpus(2))
     running.wait_to_print("step 1/")
     wait_for(lambda: len(losses(cli.folder / "out")) > 2)

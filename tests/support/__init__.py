@@ -147,7 +147,8 @@ class Cli:
             "JAXRIG_PLATFORM": "cpu",
             "TEST_MARK": self._mark,
         }
-        (folder / "examples").symlink_to(ROOT / "examples")
+        if not (folder / "examples").exists():
+            (folder / "examples").symlink_to(ROOT / "examples")
 
     def start(self, *words, under=(), **environ):
         command = [*under, sys.executable, "-P", "-m", "jaxrig", *map(str, words)]
