@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from support import H100, ROOT, SMALL, free_port, losses, wait_for
+from support import EXAMPLE, H100, ROOT, free_port, losses, wait_for
 
 pytestmark = pytest.mark.scheduler
-JOB = (*SMALL, "train.steps=3", "parallel=fsdp")
+JOB = (EXAMPLE, "train.steps=3", "checkpoint.save=false")
 WHO = """
 from os import environ
 print(environ["JAXRIG_PROCESSES"], len(environ["CUDA_VISIBLE_DEVICES"].split(",")))

@@ -52,7 +52,8 @@ def loss_and_gradients(model, state):
 )
 def test_the_packed_loss_is_that_of_transformers_on_each_alone(folders, family, words, devices):
     model = model_of(folders[family], *words.split(), devices=devices)
-    loss, _ = loss_and_gradients(model, protocol.initial_state(model, 0))
+    only_loss = jax.jit(lambda *given: model.loss_and_gradients(*given)[0])
+    loss = float(only_loss(protocol.initial_state(model, 0)["params"], one_epoch(model)))
     assert loss == pytest.approx(chats.mean_loss(family), abs=1e-4)
 
 
@@ -147,7 +148,7 @@ def test_lora_has_its_own_rate_and_no_optimizer_state_for_the_base():
     assert config_of(*words, "train.learning_rate=0.5").train.learning_rate == 0.5
 
 
-def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli):
+def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli, no_ranks):
     base = load_file(chats.write_model(cli.folder / "base", "llama") / "model.safetensors")
     job = ("model.pretrained=base", *DATA, *LORA, "lora.targets=[v_proj,down_proj]")
     job += ("launch.processes=1", "train.learning_rate=0.01", "checkpoint.dir=ft", "run_dir=out")
@@ -161,15 +162,17 @@ def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli):
     result = cli(*job, f"train.steps={2 * last}").ok()
     assert "pass over the data 8 times" in result.err
     assert losses(cli.folder / "out").items() >= whole.items()
-    cli(*job, "lora.alpha=7").refused("lora.alpha is 6")
+    no_ranks(*job, "lora.alpha=7").refused("lora.alpha is 6")
 
-    cli("export", "checkpoint.dir=ft", "export.dir=peft", "export.adapter=true").ok()
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=peft", "export.adapter=true").ok()
     stated = {"r": 4, "lora_alpha": 6, "target_modules": ["v_proj", "down_proj"]}
     assert cli.read("peft/adapter_config.json").items() >= stated.items()
     (cli.folder / "base").rename(cli.folder / "moved")
-    cli("export", "checkpoint.dir=ft", "export.dir=hf").refused("needs the base model")
-    cli("export", "checkpoint.dir=ft", "export.dir=hf", "model.pretrained=moved").ok()
-    cli("export", "checkpoint.dir=ft", "export.dir=hf", "export.adapter=true").refused("replace")
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=hf").refused("needs the base model")
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=hf", "model.pretrained=moved").ok()
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=hf", "export.adapter=true").refused(
+        "replace"
+    )
     adapter = load_file(cli.folder / "peft/adapter_model.safetensors")
     for name, weight in load_file(cli.folder / "hf/model.safetensors").items():
         key = f"base_model.model.{name.removesuffix('weight')}lora_"

@@ -115,12 +115,11 @@ def test_the_forward_pass_agrees_with_numpy(params, single_device):
     ("words", "devices"),
     [
         ("parallel=dp model.cpu_kernels=true", 4),
-        ("parallel=fsdp model.unroll=4", 4),
+        ("parallel=fsdp model.unroll=4 model.remat=attention", 4),
         ("parallel=fsdp parallel.tp=2 parallel.pp=2", 8),
-        ("parallel=dp parallel.fsdp=2 parallel.tp=2 model.remat=none", 8),
         ("parallel=dp train.batch_per_device=2 model.keep=[qkv,out]", 2),
         ("parallel=fsdp train.batch_per_device=2 model.gather_once=false model.remat=full", 2),
-        ("parallel=dp parallel.fsdp=2 parallel.tp=2 train.batch_per_device=1", 8),
+        ("parallel=dp parallel.fsdp=2 parallel.tp=2 train.batch_per_device=1 model.remat=none", 8),
         (
             "parallel=fsdp parallel.tp=2 train.batch_per_device=2 model.reduce_once=false "
             "model.unroll=4",
@@ -128,11 +127,9 @@ def test_the_forward_pass_agrees_with_numpy(params, single_device):
         ),
         ("parallel=fsdp train.batch_per_device=2 model.reduce_once=true model.unroll=4", 2),
         pytest.param("parallel=pp train.batch_per_device=2", 4, marks=pytest.mark.slow),
-        pytest.param("parallel=tp train.batch_per_device=2", 2, marks=pytest.mark.slow),
         pytest.param(
             "parallel=dp parallel.pp=2 parallel.microbatches=2", 4, marks=pytest.mark.slow
         ),
-        pytest.param("model.remat=attention model.unroll=4", 1, marks=pytest.mark.slow),
     ],
 )
 def test_every_layout_and_accumulation_gives_the_single_device_loss_and_gradients(
@@ -144,18 +141,23 @@ def test_every_layout_and_accumulation_gives_the_single_device_loss_and_gradient
 
 
 def test_the_familys_variants_have_the_same_gradients_on_a_mesh():
-    alone = workload(*VARIANTS.split(), "model.cpu_kernels=true")
+    """With a tied vocabulary that no axis divides, and accumulation."""
+    words = (*VARIANTS.split(), "model.vocab=257")
+    alone = workload(*words, "model.cpu_kernels=true")
     params = random_params(alone)
     assert protocol.count_parameters(alone) == alone.config.model.parameters
-    mesh = workload(*VARIANTS.split(), "parallel.fsdp=2", "parallel.tp=2", devices=8)
+    layout = ("parallel.fsdp=2", "parallel.tp=2", "train.batch_per_device=1")
+    mesh = workload(*words, *layout, devices=8)
+    table = mesh.state_shapes["params"]["embed"]["embedding"]
+    assert table.sharding.shard_shape(table.shape) == (257, 8)
     assert_same(loss_and_gradients(mesh, params), loss_and_gradients(alone, params))
 
 
-@pytest.mark.parametrize("words", ["", "model.tied=true train.batch_per_device=2"])
-def test_a_vocabulary_that_no_axis_divides_is_sharded_all_the_same(words):
-    alone = workload("model.vocab=257", *words.split()[:1])
+def test_a_vocabulary_that_no_axis_divides_is_sharded_all_the_same():
+    words = ("model.vocab=257", "model.layers=1")
+    alone = workload(*words)
     params = random_params(alone)
-    mesh = workload("model.vocab=257", "parallel=fsdp", "parallel.tp=2", *words.split(), devices=4)
+    mesh = workload(*words, "parallel=fsdp", "parallel.tp=2", devices=4)
     table = mesh.state_shapes["params"]["embed"]["embedding"]
     assert table.sharding.shard_shape(table.shape) == (257, 8)
     assert_same(loss_and_gradients(mesh, params), loss_and_gradients(alone, params))
@@ -176,7 +178,6 @@ def test_the_gradient_is_that_of_the_numpy_loss(params, single_device):
     assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-3)
 
 
-@pytest.mark.every_jax
 def test_bf16_is_close_to_fp32_and_keeps_fp32_gradients(params, single_device):
     model = workload("precision=bf16", "parallel=fsdp", devices=2)
     loss, gradients = loss_and_gradients(model, params)

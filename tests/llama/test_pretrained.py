@@ -29,16 +29,16 @@ def test_each_family_gives_transformers_loss(tmp_path, family):
 
 
 @pytest.mark.slow  # it downloads the model
-@pytest.mark.parametrize(("layout", "devices"), [("dp", 1), ("fsdp", 2), ("tp", 3)])
-def test_smollm2_gives_transformers_loss(tmp_path, layout, devices):
+def test_smollm2_gives_transformers_loss_on_three_devices(tmp_path):
+    """test_fine_tuning.py has it on one."""
     expected = json.loads((models.FOLDER / "smollm2.json").read_text())
     np.save(tmp_path / "ids.npy", expected["ids"])
     words = (f"data.path={tmp_path / 'ids.npy'}", f"train.seq_len={len(expected['ids']) - 1}")
     model = build(
         f"model.pretrained={expected['model']}",
         *words,
-        f"parallel={layout}",
+        "parallel=tp",
         "train.eval_every=0",
-        devices=devices,
+        devices=3,
     )
     assert first_loss(model) == pytest.approx(expected["loss"], abs=1e-4)

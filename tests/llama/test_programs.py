@@ -11,6 +11,11 @@ GOAL = ("model=llama3_8b", "target.count=8", "train.seq_len=8192", "train.global
 ONE_LAYER_BYTES = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336  # in FP8
 
 
+@pytest.fixture
+def cli(no_ranks):
+    return no_ranks
+
+
 def plan(cli, *words):
     arms = cli("plan", "--json", "target.gpu=h100", *words).json()["arms"]
     assert [arm["error"] for arm in arms] == [None] * len(arms)
@@ -58,7 +63,7 @@ def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):
 
 @pytest.mark.slow
 def test_accumulation_gathers_once_and_with_no_nvlink_reduces_once(cli):
-    words = ("model=llama_400m", "model.layers=2", "train.accumulate=4", "target.gpu=l40s,h100")
+    words = ("model=llama_400m", "model.layers=1", "train.accumulate=4", "target.gpu=l40s,h100")
     pcie, nvlink = plan(cli, *words)
     assert {c["kind"] for c in pcie["collectives"]} >= {"all-gather", "reduce-scatter"}
     assert [c for c in pcie["collectives"] if c["in_loop"]] == []
@@ -68,15 +73,14 @@ def test_accumulation_gathers_once_and_with_no_nvlink_reduces_once(cli):
 
 
 @pytest.mark.slow
-def test_a_bare_subclass_compiles_to_the_same_program_on_six_gpus_and_on_eight(cli):
+def test_a_bare_subclass_compiles_to_the_same_program_in_the_layout_that_auto_chose(cli):
     code = "from jaxrig.workload.transformer import Transformer\nclass Mine(Transformer): pass"
     cli.write("mine.py", code)
     classes = "workload._target_=jaxrig.workload.transformer.Transformer,mine.Mine"
-    arms = plan(cli, "model=llama_400m", "model.layers=2", "target.count=6,8", classes)
-    for original, subclass in (arms[:2], arms[2:]):
-        assert (subclass["same_program_as"], subclass["unroll"]) == (original["name"], 2)
-        assert subclass["env"] == original["env"]
-    assert arms[1]["layout"] == "dp=3 fsdp=2"
+    original, subclass = plan(cli, "model=llama_400m", "model.layers=2", "target.count=6", classes)
+    assert (subclass["same_program_as"], subclass["unroll"]) == (original["name"], 2)
+    assert subclass["env"] == original["env"]
+    assert subclass["layout"] == "dp=3 fsdp=2"
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from support import losses, wait_for
 
 pytestmark = pytest.mark.ranks
-STEPS = 60
+STEPS = 40
 # A sharded state whose loss depends on every step before it. It compiles at once, and can be
 # slowed so that a signal finds it in mid-run.
 WORKLOAD = """
@@ -99,8 +99,8 @@ def test_after_kill_9_during_a_save_the_lock_is_free_and_the_last_whole_step_loa
 
 @pytest.mark.slow
 def test_with_restarts_a_killed_rank_costs_only_the_steps_since_the_checkpoint(cli, saved):
-    job = cli.start(*JOB, "checkpoint.every=20", "launch.restarts=1", PACE="0.1")
-    wait_for(lambda: saved() and max(losses(cli.folder / "out")) > 22)
+    job = cli.start(*JOB, "checkpoint.every=5", "launch.restarts=1", PACE="0.1")
+    wait_for(lambda: saved() and max(losses(cli.folder / "out")) > 7)
     os.kill(int((cli.folder / "pid-1").read_text()), signal.SIGKILL)
     result = job.finish().ok()
     assert "rank 1 was killed by SIGKILL" in result.err

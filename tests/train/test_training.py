@@ -85,7 +85,7 @@ def test_the_gpus_program_learns_real_text_in_bf16_and_the_run_records_itself(cl
     assert len(list(run_dir.glob("profile/rank-*/**/*.xplane.pb"))) == 2
 
 
-def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli):
+def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli, no_ranks):
     tensors = models.weights("qwen3")
     tensors["model.embed_tokens.weight"] = np.tile(tensors["model.embed_tokens.weight"], (2, 1))
     models.write_model(cli.folder / "model", "qwen3", tensors, vocab_size=512)
@@ -101,7 +101,7 @@ def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli):
 
     (cli.folder / "model").rename(cli.folder / "gone")  # the checkpoint alone tells the model
     for _ in range(2):  # an export replaces an earlier one
-        cli("export", "checkpoint.dir=ft", "export.dir=hf", "export.dtype=bf16").ok()
+        no_ranks("export", "checkpoint.dir=ft", "export.dir=hf", "export.dtype=bf16").ok()
     assert cli.read("hf/tokenizer.json") == cli.read("gone/tokenizer.json")
     assert (
         cli.read("hf/config.json").items() >= {"model_type": "qwen3", "dtype": "bfloat16"}.items()
@@ -111,8 +111,8 @@ def test_a_pretrained_model_is_tuned_on_documents_and_exported(cli):
     for name, weight in exported.items():
         assert weight.dtype == ml_dtypes.bfloat16
         assert 0.005 < np.abs(weight.astype(np.float32) - tensors[name]).max() < 0.1
-    cli("export", "checkpoint.dir=ft", "export.dir=gone").refused("started from")
-    cli("export", "checkpoint.dir=ft", "export.dir=out").refused("did not write")
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=gone").refused("started from")
+    no_ranks("export", "checkpoint.dir=ft", "export.dir=out").refused("did not write")
 
 
 def test_with_no_learning_the_fp32_export_is_its_source_in_any_number_of_files(cli, monkeypatch):
@@ -150,7 +150,7 @@ def test_a_users_workload_has_optional_members(cli):
     """
     cli.write("mine.py", code)
     words = ("workload._target_=mine.Watched", "+workload.width=8", "launch.processes=1")
-    cli(*words, "train.steps=5", "train.eval_every=3", "run_dir=out").ok()
+    cli(*words, "train.steps=5", "train.eval_every=3", "checkpoint.save=false", "run_dir=out").ok()
     rows = metrics(cli.folder / "out")
     x = np.random.default_rng(1).standard_normal((256, 64), np.float32)
     assert rows[0]["loss"] == pytest.approx(np.mean((np.sin(x[:, 0]) + x[:, 1] * x[:, 2]) ** 2))
