@@ -16,7 +16,7 @@ Jaxpr = Any  # open or closed: JAX has made the two one class since 0.11
 # JAX marks the name stack of a gradient's equations with this, and so the names of its operations.
 BACKWARD = "transpose("
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_THE_SCRIPT = (_OUR_FOLDER + "rank", _OUR_FOLDER + "hooks", _OUR_FOLDER + "plan", "<frozen")
+_NOT_THE_SCRIPT = (_OUR_FOLDER + "rank", _OUR_FOLDER + "hooks", "<frozen")
 
 
 @cache
@@ -187,7 +187,7 @@ def short_name(file: str) -> str:
 
 def users_line(places: Iterable[tuple[str, int | None]]) -> str | None:
     """The first of these files and lines that is neither jaxrig's nor installed."""
-    others = (*_NOT_THE_SCRIPT, _OUR_FOLDER + "rewrite", "<", os.path.dirname(os.__file__))
+    others = (_OUR_FOLDER, "<", os.path.dirname(os.__file__))
     for file, line in places:
         if "-packages" + os.sep not in file and not file.startswith(others):
             return f"{short_name(file)}:{line}"
