@@ -4,7 +4,7 @@ import pytest
 
 pytestmark = pytest.mark.compiler
 # The layers of a 7B model, but few of them: a scanned step compiles to the same loops.
-SHORT = ("model=llama2_7b", "model.layers=8", "model.vocab=256")
+SHORT = ("model=llama2_7b", "model.layers=4", "model.vocab=256")
 
 
 def in_loops(arm, *kinds):
@@ -90,6 +90,7 @@ def test_pipeline_parallel_makes_send_recv_pairs_with_compute_between(plan):
 
 @pytest.mark.slow
 def test_low_memory_lowers_the_peak_near_the_limit(plan):
+    # All 32 layers bring it near the limit. They are scanned, so they compile as one does.
     words = ("model=llama2_7b", "model.remat=matmuls", "train.batch_per_device=3")
     arms = plan(*words, "xla=none,low_memory")
     assert arms["low_memory"]["peak_bytes"] < arms["none"]["peak_bytes"]
