@@ -61,6 +61,7 @@ rewrite: # of a script or of your own workload
   flash: false # set by rewrite=
   data_parallel: false # set by rewrite=
   min_flops: 1.0e+8 # a smaller matmul or attention is left as it is; 0 takes all
+  tolerance: 0.05 # a matmul stays in fp32 if rounding it moves a later value by more; null: measure nothing
   exclude: [] # patterns of scopes, functions, files or file:line to leave alone
 
 launch:

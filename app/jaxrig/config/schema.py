@@ -269,6 +269,7 @@ class RewriteConfig(Section):
     flash: bool
     data_parallel: bool
     min_flops: Number
+    tolerance: Annotated[Real, Gt(0)] | None
     exclude: Annotated[tuple[str, ...], LIST]
 
     @property

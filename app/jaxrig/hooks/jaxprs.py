@@ -13,6 +13,7 @@ from typing import Any
 Atom = Any  # a Var or a Literal
 Equation = Any
 Jaxpr = Any  # open or closed: JAX has made the two one class since 0.11
+PRODUCTS = ("dot_general", "conv_general_dilated")
 # JAX marks the name stack of a gradient's equations with this, and so the names of its operations.
 BACKWARD = "transpose("
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,6 +78,22 @@ def products(equation: Equation) -> int:
 
 def flops(equation: Equation) -> int:
     return 2 * equation.outvars[0].aval.size * products(equation)
+
+
+def states_precision(equation: Equation) -> bool:
+    """`Precision.DEFAULT` is JAX's word for the fastest, and so states none."""
+    from jax.lax import Precision
+
+    return equation.params["precision"] not in (None, (Precision.DEFAULT, Precision.DEFAULT))
+
+
+def scan_parts(scan: Equation) -> tuple[int, int]:
+    """How many of its first arguments are constants, and how many of the next it carries."""
+    params = scan.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].update(scan.invars).unpack()
+    return len(list(constants)), len(list(carried))
 
 
 def origin(jaxpr: Jaxpr) -> str:

@@ -59,8 +59,10 @@ def under_jit() -> bool:
     return core.unsafe_am_i_under_a_jit()
 
 
-def under_vmap() -> bool:
-    return core.unsafe_am_i_under_a_vmap()
+def mapped_sizes() -> tuple[int, ...]:
+    """Of each vmap around the caller."""
+    traces = core.unsafe_get_trace_stack(core.trace_ctx.trace)
+    return tuple(trace.axis_data.size for trace in traces if hasattr(trace, "axis_data"))
 
 
 def in_eager_gradient() -> bool:

@@ -29,6 +29,7 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
         passes=_passes(config),
         data_parallel=data_parallel,
         min_flops=asked.min_flops,
+        tolerance=asked.tolerance,
         exclude=asked.exclude,
         capability=capability,
         obstacle=_obstacle(config),

@@ -125,6 +125,7 @@ def _has_libcuda() -> bool:
 def _compile(job: Job, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
     """The worker's answer, and a note if it is not for the program that would run."""
     config, gpu, measured = job.config, job.gpu, job.config.target.ceilings
+    rewrite = rewrites.settings(config, job.sizing, job.capability)
     request = compiler.Request(
         config=config,
         shape=job.shape,
@@ -132,7 +133,7 @@ def _compile(job: Job, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
         dump=dump,
         ceilings=rates.load(measured, gpu) if measured and gpu else None,
         rank=ranks.as_only_rank(job) if job.script else None,
-        rewrite=rewrites.settings(config, job.sizing, job.capability),
+        rewrite=rewrite and replace(rewrite, tolerance=None),  # there are no values to measure
         built_in=job.builtin,
     )
     environ = job.environment.applied_to(job.environ)

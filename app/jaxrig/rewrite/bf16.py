@@ -18,6 +18,9 @@ from jaxrig.rewrite import record
 from jaxrig.rewrite.body import Body, is_solver
 from jaxrig.rewrite.editing import Editor, Pass, is_entered
 
+BF16_BITS = {"exponent_bits": 8, "mantissa_bits": 7}
+_SIXTEEN_BITS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+_LAYOUTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "sharding_constraint")
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 # What turns a small relative error in its argument into a large one.
 _PERIODIC = ("sin", "cos", "tan")
@@ -40,33 +43,65 @@ def _needing_precision(body: Body) -> dict[Var, str]:
     return reasons
 
 
+def _made_by(body: Body, atom: Atom) -> Equation | None:
+    """Behind any change of its layout."""
+    maker = body.maker(atom)
+    while maker and maker.primitive.name in _LAYOUTS:
+        maker = body.maker(maker.invars[0])
+    return maker
+
+
+def _is_cast_up(body: Body, equation: Equation) -> bool:
+    """Whether a script in 16 bits asks for fp32 here. Weights that are only stored so do not."""
+    makers = filter(None, (_made_by(body, atom) for atom in equation.invars))
+    casts = [each for each in makers if each.primitive.name == "convert_element_type"]
+    narrow = [each.invars[0] for each in casts if each.invars[0].aval.dtype in _SIXTEEN_BITS]
+    return len(narrow) == len(equation.invars) or any(_made_by(body, atom) for atom in narrow)
+
+
 def _obstacle(
-    body: Body, equation: Equation, min_flops: float, sensitive: dict[Var, str]
+    editor: Editor, body: Body, equation: Equation, sensitive: dict[Var, str]
 ) -> str | None:
-    """Why it stays as it is. This list is the whole policy."""
+    """Why it stays as it is, whatever its numbers. All others are measured."""
     dtypes = {atom.aval.dtype for atom in (*equation.invars, *equation.outvars)}
     wide = jnp.dtype(jnp.float32)
     if not dtypes <= {wide, jnp.dtype(jnp.bfloat16)}:
         return record.NOT_FP32
     if all(atom.aval.dtype != wide for atom in equation.invars):
         return record.NOT_FP32
-    if not any(map(body.is_learned, equation.invars)):
+    if not editor.takes(body, equation):
         return record.NO_PARAMETERS
     if jaxprs.products(equation) == 1:
         return record.NO_SUM
-    if jaxprs.flops(equation) < min_flops:
+    if editor.sized(equation) < editor.settings.min_flops:
         return record.SMALL
-    if equation.params["precision"] is not None:
+    if jaxprs.states_precision(equation):
         return "it states a precision"
+    if _is_cast_up(body, equation):
+        return "the script casts it up to fp32"
     return sensitive.get(equation.outvars[0])
 
 
-def _cast(atom: Atom, result: Atom, place: Equation) -> Equation:
-    params = {"new_dtype": result.aval.dtype, "weak_type": False, "sharding": None}
-    return place.replace([atom], [result], jax.lax.convert_element_type_p, params)
+def _cast(atom: Atom, result: Atom, place: Equation, on_cpu: bool) -> list[Equation]:
+    """XLA:CPU may skip a cast's rounding. It never skips reduce_precision, nor its gradient."""
+
+    def convert(source: Atom, target: Atom) -> Equation:
+        params = {"new_dtype": target.aval.dtype, "weak_type": False, "sharding": None}
+        return place.replace([source], [target], jax.lax.convert_element_type_p, params)
+
+    def shorten(source: Atom, target: Atom) -> Equation:
+        return place.replace([source], [target], jax.lax.reduce_precision_p, BF16_BITS)
+
+    if not on_cpu:
+        return [convert(atom, result)]
+    if result.aval.dtype == jnp.bfloat16:
+        between = Var(atom.aval)
+        return [shorten(atom, between), convert(between, result)]
+    between = Var(result.aval)
+    return [convert(atom, between), shorten(between, result)]
 
 
-def _lowered(equation: Equation) -> list[Equation]:
+def _lowered(equation: Equation, on_cpu: bool) -> list[Equation]:
     def narrow(atom: Atom) -> Var:
         return Var(atom.aval.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
 
@@ -76,21 +111,21 @@ def _lowered(equation: Equation) -> list[Equation]:
             operands.append(atom)
         else:
             operands.append(narrow(atom))
-            before.append(_cast(atom, operands[-1], equation))
+            before += _cast(atom, operands[-1], equation, on_cpu)
     (result,) = equation.outvars
     params = equation.params | {"preferred_element_type": jnp.dtype(jnp.bfloat16)}
     if result.aval.dtype == jnp.bfloat16:
         return [*before, equation.replace(invars=operands, params=params)]
     product = narrow(result)
     itself = equation.replace(invars=operands, outvars=[product], params=params)
-    return [*before, itself, _cast(product, result, equation)]
+    return [*before, itself, *_cast(product, result, equation, on_cpu)]
 
 
 def _note_those_inside(editor: Editor, body: Body, equation: Equation) -> None:
     where = "a linear solve" if is_solver(equation) else equation.primitive.name
     for inner in jaxprs.equations_of(*jaxprs.inner_jaxprs(equation)):
         if operation := _OPERATIONS.get(inner.primitive.name):
-            small = jaxprs.flops(inner) < editor.settings.min_flops
+            small = editor.sized(inner) < editor.settings.min_flops
             reason = record.SMALL if small else f"it is inside {where}"
             enclosing = (*body.enclosing, equation)
             editor.note(enclosing, inner, rewrite="bf16", operation=operation, reason=reason)
@@ -106,12 +141,17 @@ def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator
             _note_those_inside(editor, body, equation)
             yield equation
         else:
-            exclusion = editor.exclusion(body, equation)
-            reason = _obstacle(body, equation, editor.settings.min_flops, sensitive) or exclusion
-            editor.note(
-                body.enclosing, equation, rewrite="bf16", operation=operation, reason=reason
-            )
-            yield from [equation] if reason else _lowered(equation)
+            exclusion, error = editor.exclusion(body, equation), None
+            reason = _obstacle(editor, body, equation, sensitive) or exclusion
+            if reason is None:
+                reason, error = editor.kept(body, equation), editor.error(body, equation)
+            fields = {"operation": operation, "reason": reason, "error": error}
+            editor.note(body.enclosing, equation, rewrite="bf16", **fields)
+            if reason:
+                yield equation
+            else:
+                editor.rounds(body, equation)
+                yield from _lowered(equation, on_cpu=editor.settings.capability is None)
 
 
 def _summary(entries: Sequence[record.Entry]) -> str:

@@ -12,8 +12,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,6 +36,18 @@ class Outer:
 
     body: "Body"
     atom: Atom
+
+
+class Site(NamedTuple):
+    """A matmul by its place in the computation, whatever line or weights it has.
+
+    So it is the same in a model and in its frozen copy, and when the function is traced again.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    axes: str
+    states_precision: bool
+    depth: int
 
 
 def _is_jaxs_own(jit: Equation) -> bool:
@@ -142,6 +154,9 @@ class Body:
         self._users: dict[Var, list[Equation]] = defaultdict(list)
         self._returned = set(jaxprs.variables(self.results))
         self._learned = {var for var, flag in zip(inner.invars, learned, strict=True) if flag}
+        # Floats that are made of the script's arrays. A one-hot row or a range is not among them.
+        self._data = set(filter(jaxprs.is_float, (*inner.constvars, *inner.invars)))
+        self._depths: dict[Var, int] = {}  # the matmuls on the longest way to each value
         self._random = {var for var, it in self.outer.items() if it.body.is_random(it.atom)}
         for equation in self.equations:
             self._note(equation)
@@ -152,12 +167,34 @@ class Body:
             self._users[var].append(equation)
         learned = not self._learned.isdisjoint(inputs)
         random = equation.primitive.name in _RANDOM or not self._random.isdisjoint(inputs)
+        depth = self._depth(equation) + (equation.primitive.name in jaxprs.PRODUCTS)
         for var in equation.outvars:
-            self._makers[var] = equation
+            self._makers[var], self._depths[var] = equation, depth
+            if jaxprs.is_float(var) and any(map(self.is_data, equation.invars)):
+                self._data.add(var)
             if learned and jaxprs.is_float(var):  # an index has no gradient, and must stay exact
                 self._learned.add(var)
             elif random:
                 self._random.add(var)
+
+    def _depth(self, equation: Equation) -> int:
+        inputs = jaxprs.variables(equation.invars)
+        return max((self._depths.get(var, 0) for var in inputs), default=0)
+
+    def site(self, product: Equation) -> Site:
+        shapes = tuple(atom.aval.shape for atom in product.invars)
+        axes = str(product.params["dimension_numbers"])
+        return Site(shapes, axes, jaxprs.states_precision(product), self._depth(product))
+
+    @cached_property
+    def learned_sites(self) -> set[Site]:
+        products = (each for each in self.equations if each.primitive.name in jaxprs.PRODUCTS)
+        return {self.site(each) for each in products if any(map(self.is_learned, each.invars))}
+
+    def is_data(self, atom: Atom) -> bool:
+        if isinstance(atom, Literal):  # an array that an inlined jit has closed over
+            return jaxprs.is_float(atom) and atom.aval.ndim > 0
+        return atom in self._data
 
     def is_original(self, equation: Equation) -> bool:
         """Whether it is the script's, and not one that a pass has made."""

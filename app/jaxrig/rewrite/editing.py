@@ -6,17 +6,18 @@ what it changed and what it left. A new pass is a file with a `Pass`, a line in 
 a switch of the same name under `rewrite` in the config.
 """
 
+import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
-from jaxrig.rewrite.body import Body, Known, Outer, is_solver
-from jaxrig.rewrite.record import Entry
+from jaxrig.rewrite.body import Body, Known, Outer, Site, is_solver
+from jaxrig.rewrite.record import Entry, would_be_off
 from jaxrig.rewrite.settings import Settings
 
 # What is entered, and the parameter that has its jaxpr. A custom derivative is not: its rule was
@@ -41,6 +42,11 @@ class Pass:
     edit: Callable[["Editor", Body, Iterable[Equation]], Iterable[Equation]]
     summary: Callable[[Sequence[Entry]], str]  # of its own entries, where it has changed any
     doing: str = "rewriting"  # a function's name follows, if JAX raises on the result
+
+
+class Rounding(NamedTuple):
+    site: Site
+    of_result: bool  # as well as of the operands
 
 
 def _runs_of(path: str) -> set[str]:
@@ -76,21 +82,25 @@ def is_entered(equation: Equation) -> bool:
 
 def _unchanging_arguments(equation: Equation) -> int:
     """How many of a level's first arguments equal the enclosing level's values."""
-    params = equation.params
     if equation.primitive.name != "scan":
         return len(equation.invars)
-    if "num_consts" in params:
-        return params["num_consts"]
-    constants, *_ = params["ft_in"].update(equation.invars).unpack()
-    return len(list(constants))
+    return jaxprs.scan_parts(equation)[0]
 
 
 class Editor:
     def __init__(
-        self, passes: Sequence[Pass], settings: Settings, eager: bool, batched: bool
+        self,
+        passes: Sequence[Pass],
+        settings: Settings,
+        eager: bool,
+        mapped: tuple[int, ...],
+        errors: Mapping[Site, float],
     ) -> None:
-        """`eager`: the gradient is taken outside any jit. `batched`: inside a vmap."""
-        self.passes, self.settings, self.eager, self.batched = passes, settings, eager, batched
+        """`eager`: the gradient is taken outside any jit. `mapped`: the sizes of the vmaps around
+        it. `errors`: of the matmuls that are to stay in fp32."""
+        self.passes, self.settings, self.eager = passes, settings, eager
+        self.batched, self._mapped, self._errors = bool(mapped), mapped, dict(errors)
+        self.roundings: list[Rounding] = []
         self.entries: list[Entry] = []
         self.used_patterns: set[str] = set()
         self.known = Known()
@@ -109,6 +119,31 @@ class Editor:
         sources = filter(None, map(jaxprs.source, (equation, *reversed(enclosing))))
         fields.setdefault("source", next(sources, None))
         self.entries.append(Entry(scope=jaxprs.scope(enclosing, equation), shape=shapes, **fields))
+
+    def sized(self, product: Equation) -> int:
+        """Its FLOPs, for all examples of a vmap around the gradient."""
+        return jaxprs.flops(product) * math.prod(self._mapped)
+
+    def takes(self, body: Body, product: Equation) -> bool:
+        """Whether it is a model's: the trained one's, its frozen copy's or a teacher's."""
+        if body.site(product) in body.learned_sites:
+            return True
+        return jaxprs.products(product) > 1 and all(map(body.is_data, product.invars))
+
+    def error(self, body: Body, *products: Equation) -> float | None:
+        """The largest that has been measured past the tolerance."""
+        sites = [site for site in map(body.site, products) if site in self._errors]
+        return max((self._errors[site] for site in sites), default=None)
+
+    def kept(self, body: Body, *products: Equation) -> str | None:
+        """The reason, if one of them must stay in fp32."""
+        error = self.error(body, *products)
+        return None if error is None else f"in bf16 it {would_be_off(error)}"
+
+    def rounds(self, body: Body, *products: Equation, fused: bool = False) -> None:
+        """Have them measured. Of a fused attention's two, the first has its result in fp32."""
+        for index, product in enumerate(products):
+            self.roundings.append(Rounding(body.site(product), not fused or index > 0))
 
     def exclusion(self, body: Body, *equations: Equation) -> str | None:
         for equation in equations:
@@ -135,13 +170,15 @@ class Editor:
 
     def _remembered(self, jaxpr: Jaxpr, learned: list[bool], enclosing: Sequence[Any]) -> Jaxpr:
         known = _edited_before.setdefault(jaxpr, {})
-        key = (*self.passes, self.settings, self.batched, *learned)
+        key = (*self.passes, self.settings, self._mapped, *self._errors, *learned)
         if key not in known:
-            start = len(self.entries)
+            start, rounded = len(self.entries), len(self.roundings)
             edited = self._edit(jaxpr, Body(jaxpr, learned, enclosing=enclosing))
-            known[key] = (None if edited is jaxpr else edited), self.entries[start:]
-            del self.entries[start:]
-        edited, entries = known[key]
+            changed = None if edited is jaxpr else edited
+            known[key] = changed, self.entries[start:], self.roundings[rounded:]
+            del self.entries[start:], self.roundings[rounded:]
+        edited, entries, roundings = known[key]
+        self.roundings += roundings
         self.entries += entries
         return jaxpr if edited is None else edited
 

@@ -129,7 +129,7 @@ class Rewriter:
         """With all passes, then without the first as long as that may be at fault."""
         name, failures = _name(function), []
         for dropped, first in enumerate(self._passes):
-            editor = Editor(self._passes[dropped:], self.settings, eager, steps.under_vmap())
+            editor = Editor(self._passes[dropped:], self.settings, eager, steps.mapped_sizes(), {})
             try:
                 result = derive(_edited(function, chosen, editor))
             except Exception as error:

@@ -13,6 +13,7 @@ NO_PARAMETERS = "it does not depend on the parameters"
 NOT_FP32 = "not in fp32"
 NO_SUM = "an outer product"
 _USUAL = (SMALL, NO_PARAMETERS, NOT_FP32, NO_SUM)
+_HOPELESS = 10
 _MOST_REASONS = 3  # in the line
 _MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
 
@@ -26,10 +27,17 @@ class Entry:
     shape: str = ""
     detail: str = ""  # of one that was changed: how
     reason: str | None = None  # of one that was left
+    error: float | None = None  # of one that is kept in fp32: what rounding it would do
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def would_be_off(error: float) -> str:
+    if error >= _HOPELESS:
+        return f"would be off by over {_HOPELESS} times"
+    return f"would be {error:.0%} off" if error >= 0.01 else f"would be {error:.2%} off"
 
 
 def one_line(error: BaseException, characters: int = 200) -> str:
@@ -39,14 +47,19 @@ def one_line(error: BaseException, characters: int = 200) -> str:
 def summary(entries: Sequence[Entry], changes: Sequence[str]) -> str:
     """Such as: 148 matmuls in bf16; 12 of 13 attentions fused; 1 left: dropout at model.py:88"""
     left = [entry for entry in entries if entry.reason]
-    if changes:
+    kept = sorted((entry for entry in left if entry.error), key=lambda entry: -(entry.error or 0))
+    left = [entry for entry in left if not entry.error]
+    if changes or kept:
         left = [entry for entry in left if entry.reason not in _USUAL]
-    if not changes and not left:
+    if not (changes or kept or left):
         return "nothing was changed: there is no matmul, convolution or attention to rewrite"
     first_of: dict[str | None, Entry] = {}
     for entry in left:
         first_of.setdefault(entry.reason, entry)
     parts = list(changes) or ["nothing was changed"]
+    if kept:
+        worst = f"{kept[0].source or 'one'} {would_be_off(kept[0].error or 0)}"
+        parts.append(f"{len(kept)} kept in fp32: {worst}")
     for reason, count in Counter(entry.reason for entry in left).most_common(_MOST_REASONS):
         entry = first_of[reason]
         what = "" if entry.operation == "function" else f"{count} left: "
@@ -89,7 +102,7 @@ class Record:
                     del row["detail"]
                     left.append(row)
                 else:
-                    del row["reason"]
+                    del row["reason"], row["error"]
                     changed.append(row)
         lines = dict.fromkeys(line for _, _, line in self._functions)
         return {

@@ -8,6 +8,7 @@ class Settings:
     passes: tuple[str, ...] = ()  # the names of those that are on
     data_parallel: bool = False
     min_flops: float = 0
+    tolerance: float | None = None  # None: nothing is measured
     exclude: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None  # None: the CPU, where XLA's code stands for cuDNN
     obstacle: str | None = None  # why this GPU can take none of the passes
