@@ -34,17 +34,17 @@ def _kernel(dtype: Any, on_gpu: bool, *qkv: jax.Array, **options: Any) -> jax.Ar
     return rounded(jax.nn.dot_product_attention(q, k, v, implementation=how, **options))
 
 
-def _check_matmuls(body: Body, candidate: Candidate, min_flops: float) -> None:
+def _check_matmuls(editor: Editor, body: Body, candidate: Candidate) -> None:
     matmuls = (candidate.first, candidate.second)
-    if not any(body.is_learned(each.outvars[0]) for each in matmuls):
+    if not any(editor.takes(body, each) for each in matmuls):
         raise Mismatch(record.NO_PARAMETERS)
-    if sum(map(jaxprs.flops, matmuls)) < min_flops:
+    if sum(map(editor.sized, matmuls)) < editor.settings.min_flops:
         raise Mismatch(record.SMALL)
     for matmul in matmuls:
         widest = max(atom.aval.dtype.itemsize for atom in matmul.invars)
         if widest not in (2, 4) or not all(map(jaxprs.is_float, matmul.invars)):
             raise Mismatch("it is in neither fp32 nor 16 bits", matmul)
-        if widest == 4 and matmul.params["precision"] is not None:
+        if widest == 4 and jaxprs.states_precision(matmul):
             raise Mismatch("it states a precision", matmul)
     if candidate.dropout:
         raise Mismatch("dropout", candidate.dropout)
@@ -81,7 +81,9 @@ def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equati
         raise Mismatch(exclusion)
     if editor.batched:  # JAX batches cuDNN's call only in some layouts, and says so late
         raise Mismatch("the gradient is taken inside vmap")
-    _check_matmuls(body, candidate, settings.min_flops)
+    _check_matmuls(editor, body, candidate)
+    if kept := editor.kept(body, candidate.first, candidate.second):
+        raise Mismatch(kept)
     attention = matching.match(body, known, candidate.first)
     form = fused.form_of(body, known, attention)
     _check_support(attention, form, settings.capability)
@@ -99,6 +101,7 @@ def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equati
 
     function = _with_shardings_left_to_xla(replacement, second.outvars[0].aval.sharding)
     jaxpr = jaxprs.traced(function, attention.inputs, second, body.enclosing)
+    editor.rounds(body, candidate.first, candidate.second, fused=True)
     return jaxprs.in_place_of(second, jaxpr, attention.inputs), form
 
 
