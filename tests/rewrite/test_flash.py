@@ -125,6 +125,61 @@ def test_one_head_of_one_example_under_vmaps():
     assert_fused(lambda qkv: jax.vmap(jax.vmap(head, 1, 1))(*qkv), detail="causal")
 
 
+def gemma(q, k, v, tokens):
+    """Groups are merged with the heads for the softmax alone."""
+    scores = jnp.einsum("btkgh,bskh->btkgs", q.reshape(B, T, 2, 2, D), k[:, :, :2]) / 3
+    scores = jnp.where(tokens[:, None, None], scores.reshape(B, T, H, T), -2e38)
+    weights = jax.nn.softmax(scores).reshape(B, T, 2, 2, T)
+    return jnp.einsum("btkgs,bskh->btkgh", weights, v[:, :, :2])
+
+
+def bart(q, k, v, tokens):
+    """Heads are merged with the batch, but for the bias and the mask."""
+    bias, (q, k, v) = v[0, :, :, :T].swapaxes(0, 1), (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = (q.reshape(-1, T, D) @ k.reshape(-1, T, D).mT).reshape(B, H, T, T) / 3 + bias
+    scores = jnp.where(causal(), scores, -1e9).reshape(-1, T, T)
+    return jax.nn.softmax(scores) @ v.reshape(-1, T, D)
+
+
+def stacked_queries(q, k, v, tokens):
+    """Groups are merged with the queries, also in a constant mask."""
+    scores = jnp.einsum("bgtd,bsd->bgts", q.swapaxes(1, 2), k[:, :, 0]).reshape(B, H * T, T)
+    return jax.nn.softmax(jnp.where(np.tile(np.tri(T) > 0, (H, 1)), scores / 3, -1e9)) @ v[:, :, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "detail"),
+    [(gemma, "a mask"), (bart, "causal, a learned bias"), (stacked_queries, "causal")],
+)
+def test_scores_whose_axes_are_merged_and_split(function, detail):
+    assert_fused(lambda qkv, tokens: function(*qkv, tokens), QKV, LEFT_PADDED, detail=detail)
+
+
+def test_a_reshape_that_mixes_the_axes_is_left():
+    def softmax(scores):
+        return jax.nn.softmax(scores.reshape(B, T, H, T)).reshape(scores.shape)
+
+    assert_left(by_hand(softmax=softmax), "a reshape mixes the axes")
+
+
+@pytest.mark.parametrize("shape", [(T, D), (B, T, D)])
+def test_a_router_is_no_attention(shape):
+    def loss(params):
+        x, router, experts = params
+        gates = jax.nn.softmax(x @ router)
+        mixed = jnp.einsum("...e,...ef->...f", gates, jnp.einsum("...d,edf->...ef", x, experts))
+        return (mixed + jax.nn.softmax(mixed @ router) @ experts[:, 0]).sum()
+
+    with installed(passes=("flash",)) as record:
+        jax.eval_shape(jax.grad(loss), (normal(*shape), normal(D, H), normal(H, D, D)))
+    assert record.to_json()["changed"] == record.to_json()["left"] == []
+
+
+def test_one_head_of_one_example_is_no_router():
+    q, k, v = (x[0, :, 0] for x in QKV)
+    assert_fused(lambda x: jax.nn.softmax(x[0] @ x[1].T / 3) @ x[2], (q, k, v))
+
+
 def keys(tokens):
     return tokens[:, None, None, :]
 

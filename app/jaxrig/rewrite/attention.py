@@ -1,14 +1,15 @@
 """An attention that was found in a jaxpr, however it was spelt.
 
 Axes are followed by labels. A label is the number of an axis of the first matmul's result, so it
-names the batch, the heads, the queries or the keys wherever a transpose has put them.
+names the batch, the heads, the queries or the keys wherever a transpose has put them. Where a
+reshape merges or splits axes, each part has a label, and operands are seen with their parts apart.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from jaxrig.hooks.jaxprs import Atom, Equation
+from jaxrig.hooks.jaxprs import Atom, Equation, variables
 from jaxrig.rewrite.body import Body
 
 WIDTH = -1  # the label of a head's own axis, which the scores do not have
@@ -29,7 +30,22 @@ class Operand:
     """A value from outside the attention."""
 
     atom: Atom
-    axes: Axes
+    axes: Axes  # with the parts of a merged axis apart
+    parts: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # by the atom's merged axes
+
+    def apart(self, shape: Sequence[int], length: Callable[[int], int] = int) -> list[int]:
+        """The shape that `axes` names. `length` tells what has become of a part's length."""
+        sizes: list[int] = []
+        for axis, size in enumerate(shape):
+            sizes += map(length, self.parts[axis]) if axis in self.parts else [size]
+        return sizes
+
+    @property
+    def shape(self) -> list[int]:
+        return self.apart(self.atom.aval.shape)
+
+    def length(self, label: int) -> int:
+        return self.shape[self.axes.index(label)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +73,20 @@ class Attention:
     keys: int
     result_axes: Axes
     equations: tuple[Equation, ...]  # all that it replaces, in order, up to the second matmul
+    merges: frozenset[tuple[int, ...]]  # the lengths of the parts of each merged axis in them
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.query, self.key, self.value, *(step.operand for step in self.steps)]
 
     @property
     def inputs(self) -> list[Atom]:
         """The arguments of its replacement."""
-        operands = (self.query, self.key, self.value, *(step.operand for step in self.steps))
-        return [operand.atom for operand in operands]
+        return [operand.atom for operand in self.operands]
+
+    def apart(self, inputs: Sequence[Any], length: Callable[[int], int] = int) -> list[Any]:
+        pairs = zip(self.operands, inputs, strict=True)
+        return [x.reshape(operand.apart(x.shape, length)) for operand, x in pairs]
 
 
 @dataclass(frozen=True)
@@ -104,6 +128,41 @@ def _after(body: Body, exponential: Equation) -> list[Equation]:
     return reached
 
 
+def _matrices_behind(body: Body, atom: Atom) -> set[Atom]:
+    """The arguments that it is made of, if that takes no matmul and none is more than a matrix."""
+    reached, arguments = variables([atom]), set()
+    for var in reached:
+        maker = body.maker(var)
+        if var.aval.ndim > 2 or len(reached) > _FARTHEST:
+            return set()
+        if maker is None:
+            arguments.add(var)
+        elif _is_matmul(maker) or maker.primitive.name == "gather":
+            return set()
+        else:
+            reached += [each for each in variables(maker.invars) if each not in reached]
+    return arguments
+
+
+def _is_router(body: Body, first: Equation, second: Equation, sums: Sequence[Equation]) -> bool:
+    """Attention's softmax is over tokens. A router's is over the outputs of a linear layer."""
+    contracting, batch = first.params["dimension_numbers"]
+    if any(batch):
+        return False
+    summed = {each.invars[0].aval.shape[axis] for each in sums for axis in each.params["axes"]}
+    behind = [_matrices_behind(body, atom) for atom in first.invars]
+    mixed = set().union(*(_matrices_behind(body, atom) for atom in second.invars))
+    for side, weight in enumerate(first.invars):
+        outputs = {n for axis, n in enumerate(weight.aval.shape) if axis not in contracting[side]}
+        if not behind[side] or not outputs & summed or behind[side] & mixed:
+            continue
+        # If both look like weights, a router shows in that each token has its own experts' results.
+        alike = behind[1 - side] and len(set(map(body.is_learned, first.invars))) == 1
+        if not alike or any(second.params["dimension_numbers"][1]):
+            return True
+    return False
+
+
 def candidates(body: Body) -> Iterator[Candidate]:
     following: dict[Equation, list[Equation]] = {}
     for equation in body.equations:
@@ -111,7 +170,8 @@ def candidates(body: Body) -> Iterator[Candidate]:
             following.setdefault(first, []).extend(_after(body, equation))
     for first, equations in following.items():
         second = next(filter(_is_matmul, equations), None)
-        if second and any(each.primitive.name == "reduce_sum" for each in equations):
+        sums = [each for each in equations if each.primitive.name == "reduce_sum"]
+        if second and sums and not _is_router(body, first, second, sums):
             between = (each for each in equations if not _is_matmul(each))
             dropout = next((e for e in between if any(map(body.is_random, e.invars))), None)
             yield Candidate(first, second, dropout)

@@ -7,6 +7,7 @@ several times, from all true to all false, so rows that are masked whole are tri
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jax.extend.core import Literal, Var
 from jaxrig.hooks import jaxprs, steps
 from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite import fused
-from jaxrig.rewrite.attention import Attention, Mismatch
+from jaxrig.rewrite.attention import Attention, Mismatch, Operand
 from jaxrig.rewrite.body import Body, Known, bind
 from jaxrig.rewrite.fused import Form
 
@@ -32,16 +33,31 @@ _verdicts: dict[str, str | None] = {}
 def _shorter_lengths(attention: Attention, form: Form) -> dict[int, int]:
     """Odd ones stay odd, and the keys stay more than a window."""
     atoms = (atom for each in attention.equations for atom in (*each.invars, *each.outvars))
-    lengths = sorted({size for atom in atoms for size in atom.aval.shape})
+    in_atoms = {size for atom in atoms for size in atom.aval.shape}
+    lengths = sorted(in_atoms.union(*attention.merges))
     shorter, last = {}, _KEPT_LENGTHS
     for length in lengths:
         if length > _KEPT_LENGTHS:
             last += 1 + (last + 1 - length) % 2
         shorter[length] = min(length, last)
     if form.window and form.window <= _LONGEST_WINDOW:
-        keys = attention.key.atom.aval.shape[attention.key.axes.index(attention.keys)]
+        keys = attention.key.length(attention.keys)
         shorter[keys] = min(keys, max(shorter[keys], form.window + 2))
-    return shorter
+    return _with_merges(shorter, attention.merges)
+
+
+def _with_merges(shorter: dict[int, int], merges: frozenset[tuple[int, ...]]) -> dict[int, int]:
+    """A merged axis stays the product of its parts. Where no lengths do that, they stay whole."""
+
+    def product(parts: tuple[int, ...]) -> int:
+        return math.prod(lengths[part] for part in parts)
+
+    lengths = dict(shorter)
+    for parts in sorted(merges, key=lambda parts: (math.prod(parts), parts)):
+        lengths[math.prod(parts)] = product(parts)
+    if all(lengths[math.prod(parts)] == product(parts) for parts in merges):
+        return lengths
+    return shorter | {size: size for parts in merges for size in (*parts, math.prod(parts))}
 
 
 def _in_fp32(dtype: Any) -> Any:
@@ -64,8 +80,7 @@ class _Slice:
             is_qkv = any(var is atom for atom in self.qkv)
             value = None if is_qkv else known.value(body, var)
             if value is not None:
-                corner = value[tuple(slice(size) for size in self.shape(var))]
-                self.constants[var] = corner.astype(_in_fp32(value.dtype))
+                self.constants[var] = self._corner(var, value).astype(_in_fp32(value.dtype))
             else:
                 varying = range(var.aval.ndim) if is_qkv else known.varying_axes(body, var)
                 self.drawn[var] = [n if a in varying else 1 for a, n in enumerate(self.shape(var))]
@@ -78,6 +93,14 @@ class _Slice:
 
     def shape(self, atom: Atom) -> tuple[int, ...]:
         return tuple(self.lengths[size] for size in atom.aval.shape)
+
+    def _corner(self, var: Var, value: np.ndarray) -> np.ndarray:
+        """Its first entries along each axis, and along each part of a merged one."""
+        uses = (operand for operand in self.attention.operands if operand.atom is var)
+        operand = next(uses, Operand(var, ()))
+        shape = [min(pair) for pair in zip(value.shape, self.shape(var), strict=True)]
+        corner = tuple(map(slice, operand.apart(shape, self.lengths.__getitem__)))
+        return value.reshape(operand.apart(value.shape))[corner].reshape(shape)
 
     def _changes(self, equation: Equation) -> dict[str, Any]:
         result = equation.outvars[0]
@@ -103,7 +126,9 @@ class _Slice:
 
     def replacement(self, values: dict[Var, Any]) -> jax.Array:
         inputs = [self._read(values, atom) for atom in self.attention.inputs]
-        return fused.replacement(self.attention, self.form, jax.nn.dot_product_attention, *inputs)
+        inputs = self.attention.apart(inputs, self.lengths.__getitem__)
+        result = fused.replacement(self.attention, self.form, jax.nn.dot_product_attention, *inputs)
+        return result.reshape(self.shape(self.attention.equations[-1].outvars[0]))
 
     def both(self, drawn: Sequence[Any], cotangent: Any) -> list[Any]:
         """For each of the two: its value, and its gradients."""

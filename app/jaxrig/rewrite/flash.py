@@ -51,9 +51,7 @@ def _check_matmuls(editor: Editor, body: Body, candidate: Candidate) -> None:
 
 
 def _check_support(attention: Attention, form: Form, capability: tuple[int, int] | None) -> None:
-    key_width, value_width = (
-        each.atom.aval.shape[each.axes.index(WIDTH)] for each in (attention.key, attention.value)
-    )
+    key_width, value_width = attention.key.length(WIDTH), attention.value.length(WIDTH)
     capability = capability or cudnn.HOPPER  # the CPU stands for the GPU that takes most
     width = fused.kernel_width(form, key_width, value_width)
     if not cudnn.takes_heads(capability, width):
@@ -96,8 +94,8 @@ def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equati
     kernel = partial(_kernel, jnp.float16 if is_half else jnp.bfloat16, bool(settings.capability))
 
     def replacement(*inputs: jax.Array) -> jax.Array:
-        result = fused.replacement(attention, form, kernel, *inputs)
-        return result.astype(second.outvars[0].aval.dtype)
+        result = fused.replacement(attention, form, kernel, *attention.apart(inputs))
+        return result.reshape(second.outvars[0].aval.shape).astype(second.outvars[0].aval.dtype)
 
     function = _with_shardings_left_to_xla(replacement, second.outvars[0].aval.sharding)
     jaxpr = jaxprs.traced(function, attention.inputs, second, body.enclosing)

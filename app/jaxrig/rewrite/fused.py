@@ -156,13 +156,15 @@ def form_of(body: Body, known: Known, attention: Attention) -> Form:
         raise Mismatch("the scores are chosen by an index")
     values = [known.value(body, step.operand.atom) for step in steps]
     form = _scaling(attention, values)
-    sizes = sizes_of(attention, [each.atom.aval.shape for each in (attention.query, attention.key)])
+    sizes = sizes_of(attention, [attention.query.shape, attention.key.shape])
     pairs = [
         pair for n, pair in enumerate(zip(steps, values, strict=True)) if n not in form.factors
     ]
     constant = [step for step, value in pairs if value is not None]
     operands = [
-        like_scores(attention, s, value, sizes, np) for s, value in pairs if value is not None
+        like_scores(attention, step, value.reshape(step.operand.apart(value.shape)), sizes, np)
+        for step, value in pairs
+        if value is not None
     ]
     with np.errstate(all="ignore"):
         total, kept = replayed(constant, operands, np)
@@ -247,7 +249,7 @@ def _with_masks(
 
 
 def replacement(attention: Attention, form: Form, kernel: Kernel, *inputs: jax.Array) -> jax.Array:
-    """The second matmul's result, from `attention.inputs`."""
+    """The second matmul's result from `attention.inputs`, each with its merged axes apart."""
     query, key, value, *rest = inputs
     sizes = sizes_of(attention, [query.shape, key.shape])
 

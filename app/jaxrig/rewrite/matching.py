@@ -10,14 +10,14 @@ import heapq
 import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
 
 from jax.extend.core import Literal, Var
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
-from jaxrig.rewrite.body import ELEMENTWISE, IDENTITIES, Body, Known, kept_axes
+from jaxrig.rewrite.axes import Labels, Runs, Split, apart, labels_of, long_only
+from jaxrig.rewrite.body import ELEMENTWISE, IDENTITIES, Body, Known
 
 _LARGEST_EPSILON = 1e-6  # added to a sum that is at least 1
 _USED_TWICE = "the weights or scores are used elsewhere too"
@@ -36,32 +36,12 @@ class Role(Enum):
 @dataclass(frozen=True)
 class _Value:
     role: Role
-    axes: Axes
+    axes: Runs
     steps: tuple[Step, ...] = ()
     exponential: Var | None = None  # which one it comes from
     summed: frozenset[int] = frozenset()  # the labels that a softmax has summed over
     shifted: frozenset[int] = frozenset()  # those along which a shift varies
     zeroing: Step | None = None
-
-
-def _moved(axes: Axes, equation: Equation) -> Axes:
-    moves = kept_axes(equation)
-    if moves is None:
-        raise Mismatch(f"the scores go through {equation.primitive.name}", equation)
-    after: list[int | None] = [None] * equation.outvars[0].aval.ndim
-    for source, target in moves.items():
-        after[target] = axes[source]
-    return tuple(after)
-
-
-def _long(atom: Atom, axes: Any) -> Axes:
-    return tuple(
-        axis if size > 1 else None for axis, size in zip(axes, atom.aval.shape, strict=True)
-    )
-
-
-def _labels(axes: Axes) -> frozenset[int]:
-    return frozenset(label for label in axes if label is not None)
 
 
 def _free_axes(dot: Equation, side: int) -> list[int]:
@@ -73,11 +53,11 @@ def _free_axes(dot: Equation, side: int) -> list[int]:
 class _Follower:
     """Goes from one first matmul to the second."""
 
-    def __init__(self, body: Body, known: Known, first: Equation) -> None:
+    def __init__(self, body: Body, known: Known, first: Equation, labels: Labels) -> None:
         self.body, self.known, self.first = body, known, first
         (scores,) = first.outvars
-        self.sizes = scores.aval.shape
-        self.values = {scores: _Value(Role.SCORES, _long(scores, range(scores.aval.ndim)))}
+        self.labels, self.sizes = labels, labels.sizes
+        self.values = {scores: _Value(Role.SCORES, labels.of_scores)}
         self.replaced = {id(first): first}
         self.second: Equation | None = None
 
@@ -90,9 +70,9 @@ class _Follower:
         value = self.known.value(self.body, atom)
         return None if value is None else float(value.reshape(()))
 
-    def _operand(self, atom: Atom, axes: Axes, as_mask: bool = False) -> Operand:
+    def _operand(self, atom: Atom, axes: Runs, as_mask: bool = False) -> Operand:
         """Back to the value that was broadcast, so that two uses of one mask are seen to be so."""
-        axes = _long(atom, axes) if atom.aval.ndim else ()
+        axes = long_only(atom, axes) if atom.aval.ndim else ()
         while maker := self.body.maker(atom):
             name, source = maker.primitive.name, maker.invars[0] if maker.invars else None
             if source is None:
@@ -100,22 +80,24 @@ class _Follower:
             from_bool = name == "convert_element_type" and source.aval.dtype == bool
             if name == "broadcast_in_dim":
                 kept = maker.params["broadcast_dimensions"]
-                axes = _long(source, [axes[axis] for axis in kept])
+                axes = long_only(source, [axes[axis] for axis in kept])
             elif not (as_mask and from_bool):
                 break
             self.replaced[id(maker)] = maker
             atom = source
         varying = self.known.varying_axes(self.body, atom)
-        return Operand(atom, tuple(a if n in varying else None for n, a in enumerate(axes)))
+        return self.labels.operand(
+            atom, tuple(a if n in varying else () for n, a in enumerate(axes))
+        )
 
-    def _aligned(self, values: list[_Value], equation: Equation) -> Axes:
+    def _aligned(self, values: list[_Value], equation: Equation) -> Runs:
         """Of an elementwise equation's result. Its operands must agree on what each axis is."""
         axes = []
         for labels in zip(*(value.axes for value in values if value.axes), strict=True):
-            named = set(labels) - {None}
+            named = set(labels) - {()}
             if len(named) > 1:
                 raise Mismatch(_NO_SOFTMAX, equation)
-            axes.append(named.pop() if named else None)
+            axes.append(named.pop() if named else ())
         return tuple(axes)
 
     def _zeroed(self, value: _Value, step: Step, equation: Equation) -> _Value:
@@ -172,7 +154,7 @@ class _Follower:
         if name == "mul" and left.role is Role.INVERSE_SUM:
             left, right = right, left
         if (name, left.role, right.role) == ("sub", Role.SCORES, Role.SHIFT):
-            shifted = left.shifted | _labels(right.axes)
+            shifted = left.shifted | labels_of(right.axes)
             return replace(left, axes=axes, shifted=shifted, summed=left.summed | right.summed)
         divides = (name, right.role) in (("div", Role.SUM), ("mul", Role.INVERSE_SUM))
         if divides and left.role is Role.EXPONENTIALS and left.exponential is right.exponential:
@@ -186,7 +168,7 @@ class _Follower:
             return _Value(Role.SHIFT, axes)
         if name == "reduce_sum" and value.role is Role.EXPONENTIALS:
             return replace(
-                value, role=Role.SUM, axes=axes, summed=_labels(value.axes) - _labels(axes)
+                value, role=Role.SUM, axes=axes, summed=labels_of(value.axes) - labels_of(axes)
             )
         raise Mismatch(_USED_TWICE, equation)
 
@@ -206,7 +188,7 @@ class _Follower:
         if name in ("broadcast_in_dim", "reshape", "squeeze", "transpose"):
             is_row = value.role in (Role.SHIFT, Role.SUM, Role.INVERSE_SUM)
             if is_row or result.aval.size == equation.invars[0].aval.size:
-                return replace(value, axes=_moved(value.axes, equation))
+                return replace(value, axes=self.labels.moved(value.axes, equation))
         if name in ("reduce_max", "reduce_sum"):
             return self._reduced(equation, value)
         if name == "exp" and value.role is Role.SCORES:
@@ -250,17 +232,18 @@ class _Follower:
         contracting, batch = self.first.params["dimension_numbers"]
         atom = self.first.invars[side]
         start = len(batch[0]) + side * len(_free_axes(self.first, 0))
-        labels = dict(zip(batch[side], range(len(batch[side])), strict=True))
-        labels |= {axis: start + n for n, axis in enumerate(_free_axes(self.first, side))}
-        axes = _long(atom, [labels.get(axis) for axis in range(atom.aval.ndim)])
-        axes = tuple(WIDTH if n in contracting[side] else label for n, label in enumerate(axes))
+        runs = dict(zip(batch[side], self.labels.of_scores, strict=False))
+        runs |= zip(_free_axes(self.first, side), self.labels.of_scores[start:], strict=False)
+        runs |= dict.fromkeys(contracting[side], (WIDTH,))
+        operand = self.labels.operand(atom, tuple(runs[axis] for axis in range(atom.aval.ndim)))
         maker = self.body.maker(atom)
         if maker and maker.primitive.name in ("mul", "div") and len(self.body.users(atom)) == 1:
             unscaled, factor = maker.invars
             if unscaled.aval == atom.aval and not factor.aval.ndim and self._number(factor):
                 self.replaced[id(maker)] = maker
-                return Operand(unscaled, axes), [Step(maker.primitive.name, Operand(factor, ()))]
-        return Operand(atom, axes), []
+                scale = Step(maker.primitive.name, Operand(factor, ()))
+                return replace(operand, atom=unscaled), [scale]
+        return operand, []
 
     def _values(self, second: Equation, side: int, weights: _Value) -> tuple[Operand, Axes]:
         """The second matmul's other operand, and the axes of its result."""
@@ -276,12 +259,13 @@ class _Follower:
         if len(long) != 1:
             raise Mismatch("the values have no single width", second)
         axes = tuple(
-            WIDTH if axis == long[0] else labels.get(axis) for axis in range(atom.aval.ndim)
+            (WIDTH,) if axis == long[0] else labels.get(axis, ()) for axis in range(atom.aval.ndim)
         )
         of_weights = [weights.axes[axis] for axis in _free_axes(second, side)]
         of_values = [axes[axis] for axis in free]
         rest = of_values + of_weights if side else of_weights + of_values
-        return Operand(atom, axes), (*(weights.axes[axis] for axis in batch[side]), *rest)
+        of_result = (*(weights.axes[axis] for axis in batch[side]), *rest)
+        return self.labels.operand(atom, axes), apart(of_result)
 
     def _attention(self) -> Attention:
         second = self.second
@@ -295,7 +279,7 @@ class _Follower:
         (contracting, _), (inner, _) = (
             each.params["dimension_numbers"] for each in (second, self.first)
         )
-        over = _labels(tuple(weights.axes[axis] for axis in contracting[side]))
+        over = labels_of(tuple(weights.axes[axis] for axis in contracting[side]))
         if len(over) != 1 or over != weights.summed or over & weights.shifted:
             raise Mismatch(_NO_SOFTMAX, second)
         if len(inner[0]) != 1:
@@ -306,7 +290,7 @@ class _Follower:
             query, key = key, query
         value, result_axes = self._values(second, side, weights)
         steps = (*query_scale, *key_scale, *weights.steps)
-        own = sorted(_labels(query.axes) - _labels(key.axes) - _labels(value.axes))
+        own = sorted(labels_of(weights.axes) - {*key.axes, *value.axes})
         if not own or keys in query.axes:
             raise Mismatch("there is no axis of queries", self.first)
 
@@ -315,7 +299,8 @@ class _Follower:
             return self.sizes[label] == self.sizes[keys], self.sizes[label], masked
 
         queries = max(own, key=likeness_to_queries)
-        shared = sorted(_labels(weights.axes) - {*own, keys})
+        shared = sorted(labels_of(weights.axes) - {*own, keys})
+        merges = (self.labels.parts(each.axes).values() for each in self.values.values())
         head_count = 1 if len(shared) > 1 else 0
         return Attention(
             query=query,
@@ -332,9 +317,15 @@ class _Follower:
             equations=tuple(
                 sorted(self.replaced.values(), key=lambda e: self.body.position[id(e)])
             ),
+            merges=frozenset().union(*merges),
         )
 
 
 def match(body: Body, known: Known, first: Equation) -> Attention:
     """Raises Mismatch."""
-    return _Follower(body, known, first).follow()
+    labels = Labels(first.outvars[0].aval.shape)
+    while True:
+        try:
+            return _Follower(body, known, first, labels).follow()
+        except Split as split:
+            labels = labels.after(split)
