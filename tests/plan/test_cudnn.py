@@ -88,6 +88,27 @@ def test_attention_that_only_cudnn_itself_would_refuse_gets_a_caveat(plan):
     assert any("a run will fail" in caveat for caveat in arm["caveats"])
 
 
+@pytest.mark.compiler
+def test_the_peak_has_the_workspace_for_a_biass_gradient(plan):
+    code = """
+        import jax, jax.numpy as jnp
+        def loss(q, bias):
+            return jax.nn.dot_product_attention(q, q, q, bias, implementation="cudnn").sum()
+        shapes = (64, 1024, 4, 64), (1, 4, 1024, 1024)
+        jax.jit(jax.grad(loss))(*(jnp.ones(shape, jnp.bfloat16) for shape in shapes))
+    """
+    script = plan.jaxrig.write("train.py", code)
+    (arm,) = plan("target.gpu=h100", "target.count=1", "--", script).values()
+    workspace = 64 * 4 * 1024 * 1024 * 2
+    assert arm["temporaries"][0] == {
+        "label": "bf16[64,4,1024,1024]",
+        "count": 1,
+        "bytes": workspace,
+    }
+    assert workspace < arm["memory_bytes"]["temporaries"] < 1.5 * workspace
+    assert arm["peak_bytes"] == sum(arm["memory_bytes"].values())
+
+
 def test_the_built_in_model_does_without_cudnn_at_an_odd_length():
     def attention(*words):
         return config_of("model=llama_150m", *words, generation="hopper").model.attention

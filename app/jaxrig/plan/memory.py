@@ -14,6 +14,7 @@ from jaxrig.plan.result import Buffers
 
 _MOST_ROWS = 6
 _PASS_THROUGH = ("tuple", "bitcast", "opt-barrier", "add-dependency", "while")
+_BACKWARD_WITH_BIAS_GRADIENT = 5  # results: the gradients of q, k, v and the bias, and a workspace
 _NAME_DEPTH = 2  # state['params']['embed'] counts as state.params
 
 
@@ -59,6 +60,16 @@ def not_in_peak(module: Module) -> list[str]:
     return []
 
 
+def _bias_workspace(call: Instruction, scope: Computation) -> Array | None:
+    """For a bias's gradient, cuDNN holds that of all the scores. None if it has told its size."""
+    if len(call.arrays) != _BACKWARD_WITH_BIAS_GRADIENT or call.arrays[-1].bytes:
+        return None
+    if not call.find(r'custom_call_target="(__cudnn\$fmha\w*Backward)"'):
+        return None
+    dims = call.numbers(r'"intermediate_tensor_shape": ?\{[^}]*?"dimensions": ?\[(.*?)\]')
+    return Array(scope[call.operands[0]].arrays[0].dtype, tuple(dims))
+
+
 def _updates_in_place(instruction: Instruction, module: Module) -> bool:
     body = module.computations.get(instruction.callee("calls") or "", {})
     opcodes = {instruction.opcode, *(inner.opcode for inner in body.values())}
@@ -82,7 +93,7 @@ def _results(
     return results
 
 
-def _buffers(module: Module, name: str) -> list[_Buffer]:
+def _buffers(module: Module, name: str, workspaces: bool) -> list[_Buffer]:
     """Those that a computation makes and does not return."""
     scope = module.computations[name]
     made: list[_Buffer] = []
@@ -107,25 +118,41 @@ def _buffers(module: Module, name: str) -> list[_Buffer]:
         else:
             held[instruction.name] = _results(instruction, inputs, position, scope, module)
             made += (b for b in held[instruction.name] if b and b.first == position)
+        if workspaces and (workspace := _bias_workspace(instruction, scope)):
+            made.append(_Buffer(workspace, position, position))
+            for buffer in filter(None, [*inputs, made[-1]]):  # they are held beside the results
+                buffer.last = position + 1
     returned = set(held[next(reversed(scope))])
     return [buffer for buffer in made if buffer not in returned]
 
 
-def _alive_at_peak(module: Module, name: str) -> list[_Buffer]:
-    buffers, scope = _buffers(module, name), module.computations[name]
-    changes = [0] * len(scope)
+def _alive_at_peak(module: Module, name: str, workspaces: bool = True) -> list[_Buffer]:
+    buffers, scope = _buffers(module, name, workspaces), module.computations[name]
+    changes = [0] * (len(scope) + 1)
     for buffer in buffers:  # an instruction may write over an operand that it is the last to read
         changes[buffer.first] += buffer.array.bytes
         changes[buffer.last] -= buffer.array.bytes
     alive, peak, at, inside_at_peak = 0, 0, 0, []
     for position, instruction in enumerate(scope.values()):
         body = instruction.callee("body")
-        inside = _alive_at_peak(module, body) if body else []
+        inside = _alive_at_peak(module, body, workspaces) if body else []
         alive += changes[position]
         total = alive + sum(buffer.array.bytes for buffer in inside)
         if total > peak:
             peak, at, inside_at_peak = total, position, inside
     return [buffer for buffer in buffers if buffer.first <= at < buffer.last] + inside_at_peak
+
+
+def workspace_bytes(module: Module) -> int:
+    """What the gradients of attention's biases add to the compiler's peak."""
+    scopes = module.computations.values()
+    if not any(_bias_workspace(call, scope) for scope in scopes for call in scope.values()):
+        return 0
+    held, without = (
+        sum(buffer.array.bytes for buffer in _alive_at_peak(module, module.entry, workspaces))
+        for workspaces in (True, False)
+    )
+    return held - without
 
 
 def temporaries(module: Module) -> list[Buffers]:

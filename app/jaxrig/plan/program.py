@@ -42,15 +42,18 @@ def examine(
         "results": totals.output_size_in_bytes - totals.alias_size_in_bytes,
         "temporaries": totals.temp_size_in_bytes,
     }
+    module = hlo.parse(text) if request.gpu else None
+    if module:
+        parts["temporaries"] += memory.workspace_bytes(module)
     facts: dict[str, Any] = {
         "state_bytes": parts["arguments"] + parts["results"],
         "peak_bytes": sum(parts.values()),
         "memory_bytes": parts,
         "fingerprint": hlo.fingerprint(text),
     }
-    if request.gpu is None:
+    if request.gpu is None or module is None:
         return facts
-    module, per_host = hlo.parse(text), request.shape.per_host
+    per_host = request.shape.per_host
     schedule = operations.schedule(module, len(device_ids), device_ids)
     times = estimate.estimate(schedule, request.gpu, per_host, request.ceilings)
     evidence = checks.Evidence(
