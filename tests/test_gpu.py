@@ -46,6 +46,27 @@ def test_the_defaults_compute_what_the_plainest_settings_do(shared_cli, gpu, tra
     assert {step: fast[step] for step in range(1, 11)} == pytest.approx(plain, rel=2e-2)
 
 
+ATTENTIONS = """
+import jax, numpy as np
+from functools import partial
+
+def loss(params, tokens):
+    q, bias = params
+    attend = partial(jax.nn.dot_product_attention, q, q[:, :, :2], q[:, :, 2:])
+    windowed = attend(bias=bias, is_causal=True, local_window_size=(99, 0))
+    return (attend(is_causal=True) + attend(mask=tokens[:, None, None]) + windowed).sum()
+
+params = np.ones((2, 320, 4, 64), np.float32), np.ones((4, 320, 320), np.float32)
+jax.jit(jax.grad(loss)).trace(params, np.ones((2, 320), bool))
+"""
+
+
+def test_cudnn_gives_the_values_and_gradients_of_the_attentions_that_it_replaces(shared_cli, gpu):
+    script = shared_cli.write("attentions.py", ATTENTIONS)
+    words = ("rewrite=flash", "rewrite.min_flops=0", "run_dir=fused", "--", script)
+    assert "rewrite: 3 of 3 attentions fused" in gpu(*words).ok().err
+
+
 def test_a_checkpoint_resumes(shared_cli, gpu, trained):
     assert "resuming after step 60" in gpu(*trained, "train.steps=63").ok().err
     assert list(losses(shared_cli.folder / "out")) == list(range(1, 64))

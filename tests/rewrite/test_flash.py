@@ -221,6 +221,28 @@ def test_a_learned_bias_and_a_learned_temperature_have_their_gradients():
     assert_fused(by_hand(change), params, detail="causal, a learned bias")
 
 
+def test_a_window_is_kept_beside_a_bias():
+    def change(scores, bias=lambda: jnp.arange(T) / 4):
+        return jnp.where(mask_of("window", T, T), scores + bias(), -1e9)
+
+    assert_fused(by_hand(change), detail="a window of 2, a bias")
+    learned = by_hand(lambda scores, bias: change(scores, lambda: bias))
+    assert_fused(learned, (*QKV, normal(T, T)), detail="a window of 2, a learned bias")
+
+
+def test_a_mask_that_ends_in_half_a_tile_is_padded(monkeypatch):
+    kernel, shapes = flash._kernel, []
+
+    def noting(*given, **options):
+        shapes.append(options["mask"].shape)
+        return kernel(*given, **options)
+
+    monkeypatch.setattr(flash, "_kernel", noting)
+    qkv = tuple(normal(1, 63, 2, D, seed=seed) for seed in range(3))
+    assert_fused(by_hand(lambda s, t: jnp.where(t, s, -1e9)), qkv, np.arange(63) < 40)
+    assert shapes == [(1, 1, 128, 128)]
+
+
 def test_a_large_bias_keeps_its_precision():
     """ALiBi by the key's position alone. bf16 holds 1000.25 as 1000."""
     assert_fused(by_hand(lambda s: s + (1000 + jnp.arange(T) / 4)), detail="a bias")
@@ -402,3 +424,39 @@ def test_heads_that_this_gpus_cudnn_refuses_are_left(capability, width):
     with installed(passes=("flash",), capability=capability) as record:
         jax.eval_shape(jax.grad(lambda qkv: by_hand()(qkv).sum()), [normal(B, T, H, width)] * 3)
     assert f"heads of width {width}, and cuDNN takes 128" in record.to_json()["summary"]
+
+
+@pytest.mark.parametrize(("batch", "fused_ones"), [(65_535, 1), (65_536, 0)])
+def test_a_batch_that_cudnn_fails_on_is_left(batch, fused_ones):
+    qkv = [jax.ShapeDtypeStruct((batch, T, H, D), np.float32)] * 3
+    with installed(passes=("flash",)) as record:
+        jax.eval_shape(jax.grad(lambda qkv: by_hand()(qkv).sum()), qkv)
+    assert len(record.to_json()["changed"]) == fused_ones
+    assert ("65536 examples" in record.to_json()["summary"]) == (not fused_ones)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda q, k, v: (q, k, v), None),
+        (lambda q, k, v: (q, k, v.at[:, 128:].set(0)), "has another value"),
+        (lambda q, k, v: (q, jax.lax.stop_gradient(k), v), "has another gradient"),
+        (lambda q, k, v: 1 / 0, "raised ZeroDivisionError"),
+    ],
+)
+def test_a_gpus_kernel_is_held_against_the_original(monkeypatch, fault, reason):
+    """The CPU's rounded code stands for cuDNN's, with a fault planted in it."""
+    kernel, shapes = flash._kernel, []
+
+    def faulty(dtype, _, form, *qkv, **options):
+        shapes.append(qkv[0].shape)
+        return kernel(dtype, False, form, *fault(*qkv), **options)
+
+    monkeypatch.setattr(flash, "_kernel", faulty)
+    monkeypatch.setattr(comparison, "_verdicts", {})
+    qkv = [jax.ShapeDtypeStruct((32, 1030, 2, 64), np.float32)] * 3
+    with installed(passes=("flash",), capability=(9, 0), tolerance=0.05) as record:
+        jax.eval_shape(jax.grad(lambda qkv: by_hand()(qkv).sum()), qkv)
+    assert shapes[0] == (4, 134, 2, 64)
+    reasons = [row["reason"] for row in record.to_json()["left"]]
+    assert [f"cuDNN's kernel {reason}" in each for each in reasons] == [True] * bool(reason)

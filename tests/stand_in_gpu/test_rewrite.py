@@ -40,7 +40,27 @@ def loss(w):
     return jax.nn.dot_product_attention(q, q, q).sum()
 jax.jit(jax.grad(loss)).trace(np.ones(({width}, {width}), np.float32))
 """
-FAST = ("rewrite=fast", "rewrite.min_flops=0", "run_dir=out")
+BIASED = """
+import jax, jax.numpy as jnp
+from jaxrig.llama.kernels import for_attention
+
+def loss(params, bias, mask):
+    q, learned = params
+    packed = for_attention("cudnn", cpu=False).attention(q, q, q, None, mask)
+    fixed = jax.nn.dot_product_attention(q, q, q, bias=jnp.tanh(bias), is_causal=True)
+    return (packed + fixed + jax.nn.dot_product_attention(q, q, q, bias=learned)).sum()
+
+q, bias = jnp.ones((2, 64, 4, 64), jnp.bfloat16), jnp.ones((1, 4, 64, 64))
+given = (q, bias), bias, jnp.ones((2, 1, 64, 64), bool)
+traced = jax.jit(jax.grad(loss)).trace(*given)
+"""
+AT_ODDS = """
+from jaxrig.rewrite.comparison import _agreed
+rank = jax.process_index()
+open(f"verdict{rank}", "w").write(str(_agreed("planted", "differs" if rank else None)))
+"""
+# The driver's numbers mean nothing, so none is measured.
+FAST = ("rewrite=fast", "rewrite.min_flops=0", "rewrite.tolerance=null", "run_dir=out")
 
 
 @pytest.mark.every_jax
@@ -68,3 +88,25 @@ def test_sharded_attention(cli, gpus):
 def test_a_gpu_gets_only_what_it_has(cli, gpus, kind, said):
     script = cli.write("job.py", SMALL.format(width=256))
     assert f"rewrite: {said}" in cli(*FAST, "--", script, **gpus(1, kind)).ok().err
+
+
+@pytest.mark.every_jax
+def test_cudnn_is_asked_only_for_the_gradient_of_a_learned_bias(cli, gpus):
+    script = cli.write("job.py", BIASED + "open('step', 'w').write(str(traced.jaxpr))")
+    cli(*FAST, "--", script, **gpus(1)).ok()
+    text = (cli.folder / "step").read_text()
+    calls = re.findall(r"(?s)attention_bwd_wrapper\[.*?variadic_args=\(True, (\w+)\)", text)
+    assert sorted(calls) == ["False", "False", "True"]
+    assert "bf16[2,1,128,128]" in text  # the packed rows' mask, which ended in half a tile
+
+
+def test_each_attention_is_compared_on_the_gpu_and_the_ranks_agree(cli, gpus):
+    script = cli.write("job.py", SMALL.format(width=16) + AT_ODDS)
+    words = ("rewrite=flash", "rewrite.min_flops=0", "launch.mode=per_gpu", "run_dir=out")
+    said = cli(*words, "--", script, **gpus(2, log=cli.folder)).ok().err
+    for rank in range(2):  # the script itself only traces
+        assert any(name == "cudnnBackendExecute" for name, *_ in stand_in.calls(cli.folder, rank))
+    assert "1 of 1 attention fused" in said or "1 left: on this GPU, cuDNN's kernel" in said
+    assert "raised" not in said
+    verdicts = {(cli.folder / f"verdict{rank}").read_text() for rank in range(2)}
+    assert verdicts in ({"None"}, {"differs"})

@@ -10,6 +10,8 @@ Capability = tuple[int, int]
 
 WIDTH_MULTIPLE = 8
 LENGTH_MULTIPLE = 2  # JAX refuses the backward pass at an odd length
+LARGEST_BATCH = 65_535  # more examples or heads compile, and fail when they run
+TILE = 128  # of queries or keys
 HOPPER = (9, 0)
 _AMPERE = (8, 0)
 _WORKSTATION_BLACKWELL = (12, 0)
@@ -40,6 +42,12 @@ def widest_head(capability: Capability, below: int) -> int:
     """The widest that it takes of the heads that are narrower than `below`."""
     wider = [width for width in _WIDER_HEADS.get(capability[0], ()) if width < below]
     return max(wider, default=_WIDEST_EVERYWHERE)
+
+
+def masked_length(length: int) -> int:
+    """What to pad to where there is a mask or a bias. NaN gradients are reported for a length that
+    ends in half a tile (pytorch#196678)."""
+    return length + TILE // 2 if length % TILE == TILE // 2 else length
 
 
 def obstacle(capability: Capability, head_width: int, queries: int, keys: int) -> str | None:

@@ -1,15 +1,18 @@
-"""JAX's call of cuDNN's attention: its checks of the GPU, and its rule for splitting the call.
+"""JAX's call of cuDNN's attention: its checks of the GPU, a bias's gradient, and how it is split.
 
-That rule takes each operand as it finds it. It raises during the compile if the keys are split
-otherwise than the queries, or the sequence at all, and it hands each device the whole of a mask or
-of the lengths beside a part of the batch. A script's own attention had no such limits. So the rule
-is shown every operand split like the queries, over batch and heads alone, and XLA moves what is
-not. `test_sharded_attention` fails if JAX's private rule changes.
+The rule for splitting takes each operand as it finds it. It raises during the compile if the keys
+are split otherwise than the queries, or the sequence at all, and it hands each device the whole of
+a mask or of the lengths beside a part of the batch. A script's own attention had no such limits. So
+the rule is shown every operand split like the queries, over batch and heads alone, and XLA moves
+what is not. `test_sharded_attention` fails if JAX's private rule changes.
 """
 
+import contextlib
 import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -22,6 +25,7 @@ _LAYOUT_ARGUMENT, _TOKENS_FIRST = 5, 0
 _BIAS, _LENGTHS, _STATISTICS = 3, (4, 5), 10
 _LIKE_QUERIES = (0, 1, 2, 11, 12)  # queries, keys, values, the result and its gradient
 _OFFSETS = 6  # of packed rows, which are a script's own call
+_bias_is_fixed = ContextVar("bias_is_fixed", default=False)
 
 
 def check_against(capability: tuple[int, int]) -> None:
@@ -33,6 +37,33 @@ def check_against(capability: tuple[int, int]) -> None:
 
     attention.check_compute_capability = lambda text: capability >= version(text)
     attention.is_cuda_compute_capability_equal = lambda text: capability == version(text)
+
+
+@functools.cache
+def _heed_fixed_bias() -> None:
+    call = attention._dot_product_attention
+    signature = inspect.signature(call)
+
+    def heeding(*arguments: Any, **named: Any) -> Any:
+        bound = signature.bind(*arguments, **named)
+        if _bias_is_fixed.get():
+            has_bias, _ = bound.arguments["variadic_args"]
+            bound.arguments["variadic_args"] = (has_bias, False)
+        return call(*bound.args, **bound.kwargs)
+
+    attention._dot_product_attention = heeding  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def fixed_bias(is_fixed: bool = True) -> Iterator[None]:
+    """In here cuDNN is not asked for a bias's gradient, whose workspace is as large as the scores.
+    JAX asks for it even under `stop_gradient`, and up to 0.11.0 for a mask's too."""
+    _heed_fixed_bias()
+    before = _bias_is_fixed.set(is_fixed)
+    try:
+        yield
+    finally:
+        _bias_is_fixed.reset(before)
 
 
 def _dividing(mesh: Any, axes: Any, *sizes: int) -> Any:

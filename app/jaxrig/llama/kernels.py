@@ -18,6 +18,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.lax import optimization_barrier
 
 from jaxrig.config.schema import Config
+from jaxrig.hardware import cudnn
+from jaxrig.hooks import cudnn_call
 from jaxrig.llama import fp8
 
 _MASKED = -1e30
@@ -78,7 +80,14 @@ def _jax_attention(
 
 def _flash_attention(q: Array, k: Array, v: Array, window: int | None, mask: Mask = None) -> Array:
     """Its output is kept by the name of its primitive, with cuDNN's softmax statistics."""
-    return _jax_attention(q, k, v, window, mask, "cudnn")
+    if mask is None:
+        return _jax_attention(q, k, v, window, None, "cudnn")
+    length = q.shape[1]
+    more, none = (0, cudnn.masked_length(length) - length), (0, 0)
+    q, k, v = (jnp.pad(x, (none, more, none, none)) for x in (q, k, v))
+    mask = jnp.pad(mask, (none, none, more, more), constant_values=True)  # later keys are unseen
+    with cudnn_call.fixed_bias():
+        return _jax_attention(q, k, v, window, mask, "cudnn")[:, :length]
 
 
 def _unfused_attention(

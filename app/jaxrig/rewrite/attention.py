@@ -74,6 +74,9 @@ class Attention:
     result_axes: Axes
     equations: tuple[Equation, ...]  # all that it replaces, in order, up to the second matmul
     merges: frozenset[tuple[int, ...]]  # the lengths of the parts of each merged axis in them
+    widths: tuple[
+        tuple[Atom, int], ...
+    ]  # the values in them that have a head's own axis, and which
 
     @property
     def operands(self) -> list[Operand]:
@@ -83,6 +86,9 @@ class Attention:
     def inputs(self) -> list[Atom]:
         """The arguments of its replacement."""
         return [operand.atom for operand in self.operands]
+
+    def length(self, label: int) -> int:
+        return (self.query if label in self.query.axes else self.key).length(label)
 
     def apart(self, inputs: Sequence[Any], length: Callable[[int], int] = int) -> list[Any]:
         pairs = zip(self.operands, inputs, strict=True)

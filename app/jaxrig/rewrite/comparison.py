@@ -4,11 +4,15 @@ Both run on the CPU in fp32, on random inputs. To be cheap, every long axis is s
 lengths stay equal, so a mix-up of two axes is as possible here as at full size, and the match's
 labels play no part in that. Constants keep their own numbers. Masks that come from data are drawn
 several times, from all true to all false, so rows that are masked whole are tried too.
+
+That checks the match. On a GPU they then run there too, with cuDNN's kernel in the replacement, at
+the heads' real width and on several tiles of tokens.
 """
 
+import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,21 +20,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxrig.hooks import jaxprs, steps
+from jaxrig.hardware.cudnn import TILE
+from jaxrig.hooks import jaxprs, startup, steps
 from jaxrig.hooks.jaxprs import Atom, Equation
-from jaxrig.rewrite import fused
-from jaxrig.rewrite.attention import Attention, Mismatch, Operand
-from jaxrig.rewrite.body import Body, Known, bind
-from jaxrig.rewrite.fused import Form
+from jaxrig.rewrite import fused, record
+from jaxrig.rewrite.attention import WIDTH, Attention, Mismatch, Operand
+from jaxrig.rewrite.body import IDENTITIES, Body, Known, bind
+from jaxrig.rewrite.fused import Form, Kernel
 
 _TOLERANCE = 1e-3  # of the largest number. Rounding in fp32 stays under a hundredth of this.
+_KERNEL_TOLERANCE = 0.03  # of the norm. Rounding to bf16 gives about a fifth of this.
 _KEPT_LENGTHS, _LONGEST_WINDOW = 3, 512
+_MOST_SCORES = 2**25  # on the GPU, whose memory holds the script's state already
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+_SHARED_VERDICTS = "jaxrig/attention/"
 _SHARES_TRUE = (0.5, 0.9, 0.1, 0.97, 0.03, 1.0, 0.0)
 _ADDED_MASK = -1e9
 _verdicts: dict[str, str | None] = {}
 
 
-def _shorter_lengths(attention: Attention, form: Form) -> dict[int, int]:
+def _tiled(length: int, at_least: int) -> int:
+    """Shorter by whole tiles, so that the last tile is as full as it was."""
+    return min(length, at_least + (length - at_least) % TILE)
+
+
+def _shorter_lengths(attention: Attention, form: Form, tiles: bool) -> dict[int, int]:
     """Odd ones stay odd, and the keys stay more than a window."""
     atoms = (atom for each in attention.equations for atom in (*each.invars, *each.outvars))
     in_atoms = {size for atom in atoms for size in atom.aval.shape}
@@ -43,6 +57,15 @@ def _shorter_lengths(attention: Attention, form: Form) -> dict[int, int]:
     if form.window and form.window <= _LONGEST_WINDOW:
         keys = attention.key.length(attention.keys)
         shorter[keys] = min(keys, max(shorter[keys], form.window + 2))
+    if tiles:
+        tokens = [attention.length(label) for label in (attention.queries, attention.keys)]
+        at_least = max(TILE + 1, shorter[tokens[1]])
+        longer = shorter | {length: _tiled(length, at_least) for length in tokens}
+        longer = _with_merges(longer, attention.merges)
+        shapes = (each.outvars[0].aval.shape for each in attention.equations)
+        largest = max(math.prod(longer[size] for size in shape) for shape in shapes)
+        if largest <= _MOST_SCORES:  # a batch may be as long
+            return longer
     return _with_merges(shorter, attention.merges)
 
 
@@ -65,11 +88,13 @@ def _in_fp32(dtype: Any) -> Any:
 
 
 class _Slice:
-    """The attention at short lengths."""
+    """The attention at short lengths. With the real `kernel`, less is shortened."""
 
-    def __init__(self, body: Body, known: Known, attention: Attention, form: Form) -> None:
-        self.attention, self.form = attention, form
-        self.lengths = _shorter_lengths(attention, form)
+    def __init__(
+        self, body: Body, known: Known, attention: Attention, form: Form, kernel: Kernel | None
+    ) -> None:
+        self.attention, self.form, self.kernel = attention, form, kernel
+        self.lengths = _shorter_lengths(attention, form, tiles=bool(kernel))
         made = {var for equation in attention.equations for var in equation.outvars}
         used = (atom for equation in attention.equations for atom in equation.invars)
         outside = dict.fromkeys(var for var in jaxprs.variables(list(used)) if var not in made)
@@ -92,7 +117,9 @@ class _Slice:
         ]
 
     def shape(self, atom: Atom) -> tuple[int, ...]:
-        return tuple(self.lengths[size] for size in atom.aval.shape)
+        whole = [axis for each, axis in self.attention.widths if self.kernel and each is atom]
+        sizes = enumerate(atom.aval.shape)
+        return tuple(size if axis in whole else self.lengths[size] for axis, size in sizes)
 
     def _corner(self, var: Var, value: np.ndarray) -> np.ndarray:
         """Its first entries along each axis, and along each part of a merged one."""
@@ -110,6 +137,8 @@ class _Slice:
             "new_dtype": _in_fp32(result.aval.dtype),
             "preferred_element_type": None,
             "precision": None,
+            "sharding": None,
+            "out_sharding": None,
         }
         return {name: value for name, value in new.items() if name in equation.params}
 
@@ -127,7 +156,8 @@ class _Slice:
     def replacement(self, values: dict[Var, Any]) -> jax.Array:
         inputs = [self._read(values, atom) for atom in self.attention.inputs]
         inputs = self.attention.apart(inputs, self.lengths.__getitem__)
-        result = fused.replacement(self.attention, self.form, jax.nn.dot_product_attention, *inputs)
+        kernel = self.kernel or jax.nn.dot_product_attention
+        result = fused.replacement(self.attention, self.form, kernel, *inputs).astype(np.float32)
         return result.reshape(self.shape(self.attention.equations[-1].outvars[0]))
 
     def both(self, drawn: Sequence[Any], cotangent: Any) -> list[Any]:
@@ -146,7 +176,8 @@ class _Slice:
     def draws(self) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         random = np.random.default_rng(0)
         # Scores of about 1, so that the softmax is neither flat nor all on one key.
-        spread = 1 / np.sqrt(self.form.scale * np.sqrt(max(self.lengths.values())))
+        width = self.attention.key.length(WIDTH) if self.kernel else max(self.lengths.values())
+        spread = 1 / np.sqrt(self.form.scale * np.sqrt(width))
 
         def draw(var: Atom, share: float) -> np.ndarray:
             shape = self.drawn[var]
@@ -168,7 +199,7 @@ class _Slice:
             yield drawn, random.standard_normal(result).astype(np.float32)
 
     def key(self) -> str:
-        """Equal for the attentions of a model's layers, which need only one comparison."""
+        """Equal for the attentions of a model's layers, which need only one, and on every rank."""
         numbers: dict[Var, int] = {}
 
         def name(atom: Atom) -> Any:
@@ -180,7 +211,7 @@ class _Slice:
         parts: list[Any] = [
             (
                 each.primitive,
-                each.params | self._changes(each),
+                {} if each.primitive.name in IDENTITIES else each.params | self._changes(each),
                 [*map(name, each.invars + each.outvars)],
             )
             for each in attention.equations
@@ -190,28 +221,77 @@ class _Slice:
         parts += [attention.query.axes, attention.key.axes, attention.value.axes]
         parts += [(s.kind, s.keeps_where, s.fill, s.operand.axes) for s in attention.steps]
         parts += [*map(name, attention.inputs), attention.result_axes, attention.queries]
+        parts += [bool(self.kernel), *(each.parts for each in attention.operands)]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def verdict(self) -> str | None:
-        """How the two differ, if they do."""
-        draws = list(self.draws())
-        program, compared = steps.compiled_aside(self.both, *draws[0]), False
-        for draw in draws:
+    def difference(self, program: Callable[..., Any], is_close: Callable[..., bool]) -> str | None:
+        """How the two differ, if they do. `program` is `both`, compiled."""
+        compared = False
+        for draw in self.draws():
             expected, found = program(*draw)
             if not all(np.isfinite(each).all() for each in expected):
                 continue  # a row of -inf: the script has no value there to keep
             compared = True
             for index, (theirs, ours) in enumerate(zip(expected, found, strict=True)):
-                if not np.abs(ours - theirs).max() <= _TOLERANCE * max(np.abs(theirs).max(), 1):
-                    return f"its replacement has another {'gradient' if index else 'value'}"
-        return None if compared else "it gives NaN on random inputs"
+                if not is_close(ours, theirs, expected[0]):
+                    return f"has another {'gradient' if index else 'value'}"
+        return None if compared else "cannot be compared, as the original gives NaN"
+
+
+def _is_same(ours: np.ndarray, theirs: np.ndarray, _: np.ndarray) -> bool:
+    return np.abs(ours - theirs).max() <= _TOLERANCE * max(np.abs(theirs).max(), 1)
+
+
+def _is_same_but_rounded(ours: np.ndarray, theirs: np.ndarray, value: np.ndarray) -> bool:
+    """A gradient may be a sum that cancels. Its terms are about as large as the value."""
+    size = max(np.linalg.norm(theirs), np.linalg.norm(value))
+    return bool(np.linalg.norm(ours - theirs) <= _KERNEL_TOLERANCE * size)
+
+
+def _on_cpu(short: _Slice) -> str | None:
+    difference = short.difference(steps.compiled_aside(short.both, *next(short.draws())), _is_same)
+    return difference and f"its replacement {difference}"
+
+
+def _on_gpu(short: _Slice) -> str | None:
+    program = jax.jit(short.both, compiler_options=_UNTUNED)
+    try:
+        with jax.default_device(jax.local_devices()[0]):
+            difference = short.difference(
+                lambda *draw: jax.device_get(program(*draw)), _is_same_but_rounded
+            )
+    except Exception as error:
+        difference = f"raised {record.one_line(error)}"
+    return difference and f"on this GPU, cuDNN's kernel {difference}"
+
+
+def _agreed(key: str, verdict: str | None) -> str | None:
+    """That of the first rank to have one. So none waits for a rank that may never come here."""
+    client = startup.coordinator()
+    if client is None:
+        return verdict
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # a key can be set only once
+        client.key_value_set(_SHARED_VERDICTS + key, verdict or "")
+    return client.key_value_try_get(_SHARED_VERDICTS + key) or None
 
 
 def check(body: Body, known: Known, attention: Attention, form: Form) -> None:
     """Raises Mismatch."""
-    short = _Slice(body, known, attention, form)
+    short = _Slice(body, known, attention, form, None)
     key = short.key()
     if key not in _verdicts:
-        _verdicts[key] = steps.aside(short.verdict)
+        _verdicts[key] = steps.aside(lambda: _on_cpu(short))
+    if verdict := _verdicts[key]:
+        raise Mismatch(verdict)
+
+
+def check_kernel(
+    body: Body, known: Known, attention: Attention, form: Form, kernel: Kernel
+) -> None:
+    """On this process's first GPU. Raises Mismatch."""
+    short = _Slice(body, known, attention, form, kernel)
+    key = short.key()
+    if key not in _verdicts:
+        _verdicts[key] = _agreed(key, steps.aside(lambda: _on_gpu(short)))
     if verdict := _verdicts[key]:
         raise Mismatch(verdict)

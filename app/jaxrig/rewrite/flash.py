@@ -4,6 +4,7 @@
 original. Only then is it put in its place.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from jaxrig.rewrite.editing import Editor, Pass
 from jaxrig.rewrite.fused import Form
 
 
-def _kernel(dtype: Any, on_gpu: bool, *qkv: jax.Array, **options: Any) -> jax.Array:
+def _kernel(dtype: Any, on_gpu: bool, form: Form, *qkv: jax.Array, **options: Any) -> jax.Array:
     """The CPU has no cuDNN. There, XLA's own code gets the inputs as cuDNN would, rounded."""
 
     def rounded(x: jax.Array) -> jax.Array:
@@ -31,7 +32,8 @@ def _kernel(dtype: Any, on_gpu: bool, *qkv: jax.Array, **options: Any) -> jax.Ar
         options["bias"] = rounded(options["bias"])
     q, k, v = map(rounded, qkv)
     how: Any = "cudnn" if on_gpu else "xla"
-    return rounded(jax.nn.dot_product_attention(q, k, v, implementation=how, **options))
+    with cudnn_call.fixed_bias(not form.learned):
+        return rounded(jax.nn.dot_product_attention(q, k, v, implementation=how, **options))
 
 
 def _check_matmuls(editor: Editor, body: Body, candidate: Candidate) -> None:
@@ -57,6 +59,12 @@ def _check_support(attention: Attention, form: Form, capability: tuple[int, int]
     if not cudnn.takes_heads(capability, width):
         widest = cudnn.widest_head(capability, below=width)
         raise Mismatch(f"it needs heads of width {width}, and cuDNN takes {widest} on this GPU")
+    for labels in (attention.batch, attention.heads + attention.groups):
+        count = math.prod(map(attention.length, labels))
+        if count > cudnn.LARGEST_BATCH:
+            raise Mismatch(
+                f"it has {count} examples or heads, and cuDNN takes {cudnn.LARGEST_BATCH}"
+            )
     added = (step for step in attention.steps if step.kind in ("add", "sub", "mask"))
     if form.learned and any(set(step.operand.axes) & set(attention.batch) for step in added):
         raise Mismatch("a learned bias that differs between the examples")
@@ -91,7 +99,10 @@ def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equati
         cudnn_call.align_operands()
     second = attention.equations[-1]
     is_half = attention.value.atom.aval.dtype == jnp.float16
-    kernel = partial(_kernel, jnp.float16 if is_half else jnp.bfloat16, bool(settings.capability))
+    dtype = jnp.float16 if is_half else jnp.bfloat16
+    kernel = partial(_kernel, dtype, bool(settings.capability), form)
+    if settings.capability and settings.tolerance is not None:
+        comparison.check_kernel(body, known, attention, form, kernel)
 
     def replacement(*inputs: jax.Array) -> jax.Array:
         result = fused.replacement(attention, form, kernel, *attention.apart(inputs))

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig.hardware.cudnn import LENGTH_MULTIPLE, WIDTH_MULTIPLE
+from jaxrig.hardware.cudnn import LENGTH_MULTIPLE, WIDTH_MULTIPLE, masked_length
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
 from jaxrig.rewrite.body import Body, Known
 
@@ -142,11 +142,10 @@ def _of_constants(form: Form, total: np.ndarray, kept: np.ndarray, length: int) 
     if plain and visible.all():
         return replace(form, extra=None)
     band = _band(visible, length)
-    if band == length:
-        return replace(form, causal=True, extra=None if plain else "bias")
-    if band and plain:  # cuDNN takes no bias with a window
-        return replace(form, causal=True, window=band, extra=None)
-    return form
+    if not band or not (visible | (total <= top - HIDING / 2)).all():  # a slope is no window
+        return form
+    window = band if band < length else None
+    return replace(form, causal=True, window=window, extra=None if plain else "bias")
 
 
 def form_of(body: Body, known: Known, attention: Attention) -> Form:
@@ -177,7 +176,7 @@ def form_of(body: Body, known: Known, attention: Attention) -> Form:
     if not changing:
         return form
     added_masks = any(_may_be_mask(body, known, step) for step in added)
-    if masks or added_masks or form.window:  # an emptied row may spread over later keys
+    if masks or added_masks:  # an emptied row may spread over later keys
         form = replace(form, causal=False, window=None)
     added_constant_mask = bool((kept & (np.abs(total) >= ABSORBING)).any())
     return replace(
@@ -215,6 +214,8 @@ def _call(
     (batch, queries, heads, _), keys, value_width = q.shape, k.shape[1], v.shape[3]
     width = _rounded_up(max(q.shape[3], value_width), WIDTH_MULTIPLE)
     rows, columns = _rounded_up(queries, LENGTH_MULTIPLE), _rounded_up(keys, LENGTH_MULTIPLE)
+    if bias is not None:
+        rows, columns = masked_length(rows), masked_length(columns)
     q = _padded(_padded(q, 1, rows), 3, width)
     k, v = (_padded(_padded(x, 1, columns), 3, width) for x in (k, v))
     options: dict[str, Any] = {"scale": form.scale, "is_causal": form.causal}
@@ -222,7 +223,7 @@ def _call(
         options["local_window_size"] = (form.window - 1, 0)
     if bias is not None:
         shape = (bias.shape[0], heads if form.learned else bias.shape[1], queries, keys)
-        bias = _padded(_padded(jnp.broadcast_to(bias, shape), 2, rows), 3, columns, _LOWEST_BIAS)
+        bias = _padded(_padded(jnp.broadcast_to(bias, shape), 3, columns, _LOWEST_BIAS), 2, rows)
         options |= {"mask": bias == 0} if form.extra == "mask" else {"bias": bias}
     elif keys < columns and not form.causal:
         options["key_value_seq_lengths"] = jnp.full(batch, keys, jnp.int32)

@@ -60,6 +60,7 @@ class _Follower:
         self.values = {scores: _Value(Role.SCORES, labels.of_scores)}
         self.replaced = {id(first): first}
         self.second: Equation | None = None
+        self.widths: list[tuple[Atom, int]] = []
 
     def _role_of(self, atom: Atom) -> _Value | None:
         return None if isinstance(atom, Literal) else self.values.get(atom)
@@ -236,11 +237,13 @@ class _Follower:
         runs |= zip(_free_axes(self.first, side), self.labels.of_scores[start:], strict=False)
         runs |= dict.fromkeys(contracting[side], (WIDTH,))
         operand = self.labels.operand(atom, tuple(runs[axis] for axis in range(atom.aval.ndim)))
+        self.widths.append((atom, contracting[side][0]))
         maker = self.body.maker(atom)
         if maker and maker.primitive.name in ("mul", "div") and len(self.body.users(atom)) == 1:
             unscaled, factor = maker.invars
             if unscaled.aval == atom.aval and not factor.aval.ndim and self._number(factor):
                 self.replaced[id(maker)] = maker
+                self.widths.append((unscaled, contracting[side][0]))
                 scale = Step(maker.primitive.name, Operand(factor, ()))
                 return replace(operand, atom=unscaled), [scale]
         return operand, []
@@ -265,6 +268,7 @@ class _Follower:
         of_values = [axes[axis] for axis in free]
         rest = of_values + of_weights if side else of_weights + of_values
         of_result = (*(weights.axes[axis] for axis in batch[side]), *rest)
+        self.widths += [(atom, long[0]), (second.outvars[0], of_result.index((WIDTH,)))]
         return self.labels.operand(atom, axes), apart(of_result)
 
     def _attention(self) -> Attention:
@@ -318,6 +322,7 @@ class _Follower:
                 sorted(self.replaced.values(), key=lambda e: self.body.position[id(e)])
             ),
             merges=frozenset().union(*merges),
+            widths=tuple(self.widths),
         )
 
 
