@@ -71,6 +71,19 @@ check_installs() { # the version of Python, and the jax that the package's bound
     check_install "$env" "$2"
 }
 
+# This replaces the environment's cuDNN by the last that builds a graph with no GPU. Run as root, that
+# libcuda would make /dev/nvidiactl, and jaxrig would then take this machine for one with GPUs.
+judge_attention() { # the version of Python, whose jax is 0.12.1
+    local python driver=$PWD/.tools/cuda-compat
+    python=$(user_env "$1")/bin/python
+    [ -d "$driver" ] ||
+        micromamba create --yes --quiet --prefix "$driver" --channel conda-forge cuda-compat=12.9.1
+    uv pip install --python "$python" nvidia-cudnn-cu12==9.23.2.1
+    JAX_PLATFORMS=cpu LD_LIBRARY_PATH=$driver/cuda-compat \
+        XLA_FLAGS=--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS \
+        setpriv --bounding-set=-mknod --inh-caps=-mknod "$python" .ci/cudnn_forms.py a100 h100 b200
+}
+
 test_every_jax() { # the version of Python
     local python files
     python=$(user_env "$1")/bin/python
