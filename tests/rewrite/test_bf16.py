@@ -99,6 +99,33 @@ def test_what_must_be_exact_is(function, reason):
     assert found.record["summary"].startswith("nothing was changed")
 
 
+def test_a_cast_up_is_respected_and_weights_that_are_only_stored_in_bf16_are_none():
+    half = W.astype(jnp.bfloat16)
+    cast_up, _ = outcomes(lambda w: jnp.tanh(X.astype(w.dtype) * w[0]).astype("f4") @ W, half)
+    assert cast_up.reasons == ["the script casts it up to fp32"]
+    stored, _ = outcomes(lambda w: X @ w.astype("f4").T, half)
+    assert stored.count("changed", "matmul") == 1
+
+
+@pytest.mark.parametrize("precision", ["default", "bfloat16"])
+def test_the_fastest_precision_is_none(precision):
+    with jax.default_matmul_precision(precision):
+        found, _ = outcomes(lambda w: X @ w)
+    assert found.count("changed", "matmul") == 1
+
+
+def test_a_matmul_under_vmap_counts_with_all_examples():
+    with installed(passes=("bf16",), min_flops=2 * 8 * 16 * 16) as record:
+        jax.make_jaxpr(jax.vmap(jax.grad(lambda w, x: layer(w, x).sum()), (None, 0)))(W, X)
+    assert record.to_json()["summary"] == "1 matmul in bf16"
+
+
+def test_the_cpu_rounds_a_result_and_a_gradient_as_a_gpu_does():
+    found, _ = outcomes(lambda w: X @ w)
+    for values in (found.value, found.gradients):
+        np.testing.assert_array_equal(values, values.astype(jnp.bfloat16).astype("f4"))
+
+
 def head(w, x):
     with jax.named_scope("head"):
         return x @ w

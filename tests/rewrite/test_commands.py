@@ -100,6 +100,27 @@ def test_a_workload_on_two_ranks(cli):
 
 
 @pytest.mark.ranks
+def test_all_ranks_keep_a_matmul_that_only_one_ranks_examples_spoil(cli):
+    code = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        rng, mesh = np.random.default_rng(0), Mesh(np.array(jax.devices()), ("data",))
+        w, x = rng.normal(size=(16, 32)) / 4, rng.normal(size=(8, 16))
+        w[0], x[:, 0] = 1, 300 * jax.process_index()
+        x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("data")), x.astype("f4"))
+        def on_device(w, x):
+            return jax.grad(lambda w: jax.nn.log_softmax(x @ w)[:, 0].sum())(w)
+        specs = {"in_specs": (P(), P("data")), "out_specs": P()}
+        step = jax.jit(jax.shard_map(on_device, mesh=mesh, **specs))
+        step(w.astype("f4"), x).block_until_ready()
+        print("rounds:", "bf16" in str(step.trace(w.astype("f4"), x).jaxpr))
+    """
+    result = cli("rewrite=fast", "rewrite.min_flops=0", "--", cli.write("job.py", code)).ok()
+    assert "rewrite: nothing was changed; 1 kept in fp32: job.py:9 would be" in result.err
+    assert result.out.count("rounds: False") == 2
+
+
+@pytest.mark.ranks
 def test_a_script_with_no_gradient_is_told(cli):
     result = cli("rewrite=fast", *ONE, "--", cli.write("job.py", "import jax")).ok()
     assert "rewrite: nothing was changed; no function went through jax.grad" in result.err
@@ -120,3 +141,4 @@ def test_plan_compiles_the_rewritten_step(cli):
     (arm,) = cli(*words, "--", cli.write("job.py", code)).json()["arms"]
     assert (arm["attention"], arm["function"]) == ("cudnn", "loss")
     assert [row["detail"] for row in arm["rewrites"]["changed"]] == ["causal"]
+    assert "assumes that no matmul is kept" in arm["rewrites"]["summary"]

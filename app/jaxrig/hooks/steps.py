@@ -7,8 +7,9 @@ cached as ever, and costs nothing afterwards. A wrapper of `jax.jit` would have 
 call of every function.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -20,15 +21,33 @@ from jax._src.interpreters import pxla
 from jaxrig.hooks import jaxprs
 
 _THREAD = "jaxrig-rewrite"
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 Result = TypeVar("Result")
 Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings and so on
 Undo = Callable[[], None]
 
 
+class _Work(threading.local):
+    is_own = False
+
+
+_work = _Work()
+
+
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """For what a rewrite runs on the script's own thread, devices and mesh."""
+    before, _work.is_own = _work.is_own, True
+    try:
+        with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+            yield
+    finally:
+        _work.is_own = before
+
+
 def is_aside() -> bool:
     """Whether the caller runs for a rewrite, and so is no part of the script."""
-    return threading.current_thread().name.startswith(_THREAD)
+    return _work.is_own or threading.current_thread().name.startswith(_THREAD)
 
 
 def aside(function: Callable[[], Result]) -> Result:
@@ -51,7 +70,7 @@ def aside(function: Callable[[], Result]) -> Result:
 
 def compiled_aside(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Inside `aside`. It gives NumPy's arrays."""
-    program = jax.jit(function).lower(*examples).compile(_QUICK_COMPILE)
+    program = jax.jit(function).lower(*examples).compile(QUICK_COMPILE)
     return lambda *arguments: jax.device_get(program(*arguments))
 
 

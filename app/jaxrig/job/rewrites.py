@@ -1,5 +1,7 @@
 """What `rewrite=` asks of a job's processes, on its GPUs. `run` and `plan` both ask here."""
 
+from dataclasses import replace
+
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
 from jaxrig.hardware.inventory import abilities
@@ -30,10 +32,17 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
         data_parallel=data_parallel,
         min_flops=asked.min_flops,
         tolerance=asked.tolerance,
+        unmeasured="rewrite.tolerance is null",
         exclude=asked.exclude,
         capability=capability,
         obstacle=_obstacle(config),
     )
+
+
+def planned(run: Settings | None) -> Settings | None:
+    """Those of a run, for a plan."""
+    why = "a plan has no values, so its gain assumes that no matmul is kept in fp32"
+    return run and replace(run, tolerance=None, unmeasured=why)
 
 
 def notes(config: Config, sizing: Sizing) -> list[str]:

@@ -133,7 +133,7 @@ def _compile(job: Job, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
         dump=dump,
         ceilings=rates.load(measured, gpu) if measured and gpu else None,
         rank=ranks.as_only_rank(job) if job.script else None,
-        rewrite=rewrite and replace(rewrite, tolerance=None),  # there are no values to measure
+        rewrite=rewrites.planned(rewrite),
         built_in=job.builtin,
     )
     environ = job.environment.applied_to(job.environ)

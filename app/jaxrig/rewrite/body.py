@@ -193,7 +193,7 @@ class Body:
 
     def is_data(self, atom: Atom) -> bool:
         if isinstance(atom, Literal):  # an array that an inlined jit has closed over
-            return jaxprs.is_float(atom) and atom.aval.ndim > 0
+            return jaxprs.is_float(atom) and np.ndim(atom.val) > 0
         return atom in self._data
 
     def is_original(self, equation: Equation) -> bool:

@@ -47,6 +47,7 @@ class Pass:
 class Rounding(NamedTuple):
     site: Site
     of_result: bool  # as well as of the operands
+    source: str | None
 
 
 def _runs_of(path: str) -> set[str]:
@@ -143,7 +144,8 @@ class Editor:
     def rounds(self, body: Body, *products: Equation, fused: bool = False) -> None:
         """Have them measured. Of a fused attention's two, the first has its result in fp32."""
         for index, product in enumerate(products):
-            self.roundings.append(Rounding(body.site(product), not fused or index > 0))
+            of_result = not fused or index > 0
+            self.roundings.append(Rounding(body.site(product), of_result, jaxprs.source(product)))
 
     def exclusion(self, body: Body, *equations: Equation) -> str | None:
         for equation in equations:
@@ -206,10 +208,11 @@ class Editor:
             return jaxpr
         return jaxprs.rebuilt(jaxpr, edited, body.results)
 
-    def edit(self, jaxpr: Jaxpr) -> Jaxpr:
-        """Of a function whose arguments are all differentiated."""
+    def edit(self, jaxpr: Jaxpr) -> tuple[Jaxpr, Body]:
+        """Of a function whose arguments are all differentiated. The Body is of the original."""
         learned = list(map(jaxprs.is_float, jaxprs.opened(jaxpr).invars))
-        return self._edit(jaxpr, Body(jaxpr, learned, eager=self.eager))
+        body = Body(jaxpr, learned, eager=self.eager)
+        return self._edit(jaxpr, body), body
 
 
 def _same_shape(var: Atom, atom: Atom) -> bool:

@@ -2,25 +2,26 @@
 
 Linen, NNX, Equinox, Haiku and Keras all differentiate by `jax.grad`, `jax.value_and_grad` or
 `jax.vjp`. There the function is traced to a jaxpr, edited, and evaluated in its place, so JAX
-differentiates the edited one. The optimizer, an evaluation and anything else outside it are never
+differentiates the edited one. Whatever takes no gradient, as the optimizer, is never
 seen. If any of that raises, the script's own function runs.
 """
 
 import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrig.hooks import jaxprs, steps
-from jaxrig.rewrite import bf16, flash
+from jaxrig.hooks import jaxprs, probes, steps
+from jaxrig.rewrite import bf16, flash, measuring
+from jaxrig.rewrite.body import Body
 from jaxrig.rewrite.data_parallel import Splitter
-from jaxrig.rewrite.editing import Editor
-from jaxrig.rewrite.record import Entry, Record, one_line
+from jaxrig.rewrite.editing import Editor, Pass
+from jaxrig.rewrite.judging import Judge, Note
+from jaxrig.rewrite.record import Entry, Measured, Record, one_line
 from jaxrig.rewrite.settings import Settings
 
 PASSES = [flash.PASS, bf16.PASS]  # in the order in which they edit
@@ -28,24 +29,14 @@ PASSES = [flash.PASS, bf16.PASS]  # in the order in which they edit
 _NO_GRADIENT = "no function went through jax.grad, jax.value_and_grad or jax.vjp"
 Function = Callable[..., Any]
 Derive = Callable[[Function], Any]
+Tell = Callable[[Measured | None], None]  # lists a function
 # cuDNN's attention has no second derivative, and no forward one. A gradient inside these is left.
 _OTHER_DERIVATIVES = ("hessian", "jacfwd", "jacobian", "jacrev", "jvp", "linearize")
 
 
-class _Thread(threading.local):
-    differentiating = False
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def _differentiating() -> Iterator[None]:
-    before, _thread.differentiating = _thread.differentiating, True
-    try:
-        yield
-    finally:
-        _thread.differentiating = before
+# JAX keys its caches by this, so a jitted gradient that is called, and later differentiated, is
+# traced again for that.
+_differentiating = jax.make_user_context(False)
 
 
 def _innermost(function: Any) -> Any:
@@ -63,9 +54,25 @@ def _definition(function: Function) -> str | None:
     return f"{jaxprs.short_name(code.co_filename)}:{code.co_firstlineno}" if code else None
 
 
-def _edited(function: Function, chosen: Sequence[int], editor: Editor) -> Function:
-    """Only the `chosen` arguments are traced. The others stay what they are, as under JAX, and so
+class _Call(NamedTuple):
+    """Of a gradient. Calls that are equal are listed and counted as one."""
+
+    name: str
+    definition: str | None
+    shapes: tuple[str, ...]
+    chosen: tuple[int, ...]  # the arguments that are differentiated
+    has_aux: bool
+    eager: bool  # outside any jit
+
+
+# From a function's jaxpr, its arguments and how many of its results have a gradient, to another.
+Edit = Callable[[jaxprs.Jaxpr, list[Any], int], jaxprs.Jaxpr]
+
+
+def _edited(function: Function, call: _Call, edit: Edit) -> Function:
+    """Only the chosen arguments are traced. The others stay what they are, as under JAX, and so
     does whatever is no array among the results."""
+    chosen = call.chosen
 
     def edited(*arguments: Any, **keywords: Any) -> Any:
         structure: Any
@@ -78,11 +85,14 @@ def _edited(function: Function, chosen: Sequence[int], editor: Editor) -> Functi
             given = list(arguments)
             for index, argument in zip(chosen, structure.unflatten(traced), strict=True):
                 given[index] = argument
-            results, shape = jax.tree.flatten(function(*given, **keywords))
+            with probes.folding() if call.eager else contextlib.nullcontext():
+                results, shape = jax.tree.flatten(function(*given, **keywords))
             return [each for each in results if isinstance(each, jax.core.Tracer)]
 
-        jaxpr = editor.edit(jax.make_jaxpr(flat)(*leaves))
-        computed = iter(jaxpr_as_fun(jaxpr)(*leaves))
+        jaxpr, returned = jax.make_jaxpr(flat)(*leaves), shape.unflatten(results)
+        primal = jax.tree.leaves(returned[0] if call.has_aux else returned)
+        losses = sum(isinstance(each, jax.core.Tracer) for each in primal)
+        computed = iter(jaxpr_as_fun(edit(jaxpr, leaves, losses))(*leaves))
         return shape.unflatten(
             [next(computed) if isinstance(each, jax.core.Tracer) else each for each in results]
         )
@@ -95,7 +105,7 @@ def _noting(transformation: Function) -> Function:
     def noting(fun: Function, *more: Any, **named: Any) -> Any:
         @functools.wraps(fun, updated=())
         def noted(*arguments: Any, **keywords: Any) -> Any:
-            with _differentiating():
+            with _differentiating(True):
                 return fun(*arguments, **keywords)
 
         return transformation(noted, *more, **named)
@@ -110,6 +120,9 @@ class Rewriter:
         self._has_seen_one = False
         self._left_alone: set[Any] = set()  # eager gradients, which would be traced at every step
         self._unused_patterns = set(settings.exclude)
+        self._judge = Judge(settings.tolerance) if settings.tolerance else None
+        self._eager_counts: dict[_Call, probes.Count] = {}
+        self._untold: dict[_Call, Tell] = {}  # functions that wait to be measured
 
     def _whole(self, reason: str, source: str | None = None) -> Entry:
         return Entry(
@@ -123,44 +136,98 @@ class Rewriter:
         unused = [self._whole(f"rewrite.exclude's {each} names no matmul") for each in patterns]
         return unused + editor.entries
 
-    def _attempt(
-        self, derive: Derive, function: Function, chosen: Sequence[int], eager: bool
-    ) -> Any:
+    def _note(
+        self, editor: Editor, body: Body, jaxpr: jaxprs.Jaxpr, losses: int, tell: Tell
+    ) -> Note:
+        assert self._judge is not None
+        opened = jaxprs.opened(jaxpr)
+        function = measuring.Function(
+            body=body,
+            inputs=[*opened.constvars, *opened.invars],
+            losses=body.results[:losses],
+            rounds_result={each.site: each.of_result for each in editor.roundings},
+            eager=editor.eager,
+        )
+        return Note(
+            self._judge, function, tell, {each.site: each.source for each in editor.roundings}
+        )
+
+    def _with_passes(
+        self, passes: Sequence[Pass], call: _Call, failures: list[Entry], editors: list[Editor]
+    ) -> Edit:
+        """Each Editor is added to `editors`. Its line waits until it has been measured."""
+        mapped, judge = steps.mapped_sizes(), self._judge
+        kept = judge.kept if judge else {}
+        count = self._eager_counts.setdefault(call, probes.Count()) if call.eager else None
+
+        def edit(jaxpr: jaxprs.Jaxpr, arguments: list[Any], losses: int) -> jaxprs.Jaxpr:
+            before, editor = len(kept), Editor(passes, self.settings, call.eager, mapped, kept)
+            editors.append(editor)
+            edited, body = editor.edit(jaxpr)
+            entries, changes = failures + self._entries(editor), list(editor.changes().values())
+
+            def tell(measured: Measured | None) -> None:
+                self._untold.pop(call, None)
+                self.record.add(call.name, entries, changes, measured, key=call)
+
+            if count and not count.is_due:
+                return edited
+            self._untold[call] = tell
+            if judge and editor.roundings:
+                note = self._note(editor, body, jaxpr, losses, tell)
+                probes.place(note, [*jaxpr.consts, *arguments])
+            if call.eager and len(kept) > before:  # it was measured just now
+                return edit(jaxpr, arguments, losses)
+            return edited
+
+        return edit
+
+    def _tell_unmeasured(self, call: _Call, editor: Editor) -> None:
+        if call in self._untold and not editor.roundings:
+            self._untold[call](None)
+        elif call in self._untold and self._judge is None:
+            self._untold[call](Measured(obstacle=self.settings.unmeasured))
+
+    def _attempt(self, derive: Derive, function: Function, call: _Call) -> tuple[Any, bool]:
         """With all passes, then without the first as long as that may be at fault."""
-        name, failures = _name(function), []
+        failures: list[Entry] = []
         for dropped, first in enumerate(self._passes):
-            editor = Editor(self._passes[dropped:], self.settings, eager, steps.mapped_sizes(), {})
+            editors: list[Editor] = []
+            edit = self._with_passes(self._passes[dropped:], call, failures, editors)
             try:
-                result = derive(_edited(function, chosen, editor))
+                result = derive(_edited(function, call, edit))
             except Exception as error:
-                is_suspect = first.name in editor.changes()
+                self._untold.pop(call, None)
+                is_suspect = bool(editors) and first.name in editors[-1].changes()
                 doing = first.doing if is_suspect else "rewriting"
-                reason = f"{doing} {name} raised {one_line(error)}"
-                failures.append(self._whole(reason, _definition(function)))
+                reason = f"{doing} {call.name} raised {one_line(error)}"
+                failures.append(self._whole(reason, call.definition))
                 if not is_suspect:
                     break
             else:
-                changes = list(editor.changes().values())
-                self.record.add(name, failures + self._entries(editor), changes)
-                return result, bool(changes)
+                self._tell_unmeasured(call, editors[-1])
+                return result, bool(editors[-1].changes())
         result = derive(function)  # a fault of the script's own is raised here, as it would be
-        self.record.add(name, failures)
+        self.record.add(call.name, failures, key=call)
         return result, False
 
     def differentiate(
-        self, derive: Derive, function: Function, chosen: Sequence[int], given: Any
+        self, derive: Derive, function: Function, chosen: Sequence[int], given: Any, has_aux: bool
     ) -> Any:
         """`derive` applies JAX's own transformation to a function, and calls it with `given`."""
-        if _thread.differentiating or steps.is_aside():
+        if _differentiating.value or steps.is_aside():
             return derive(function)
         self._has_seen_one = True
-        eager = not steps.under_jit()
         shapes = tuple(str(getattr(leaf, "shape", "")) for leaf in jax.tree.leaves(given))
-        call = (_name(function), _definition(function), shapes)
-        with _differentiating():
-            if eager and call in self._left_alone:
+        eager = not steps.under_jit()
+        call = _Call(_name(function), _definition(function), shapes, tuple(chosen), has_aux, eager)
+        with _differentiating(True):
+            if call in self._left_alone:
                 return derive(function)
-            result, changed = self._attempt(derive, function, chosen, eager)
+            result, changed = self._attempt(derive, function, call)
+        if eager:
+            self._eager_counts[call].looked()
+            self._eager_counts[call].calls += 1
         if eager and not changed:
             self._left_alone.add(call)
         return result
@@ -174,7 +241,8 @@ class Rewriter:
                     return transformation(function, argnums, *more, **named)(*arguments, **keywords)
 
                 chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-                return self.differentiate(derive, fun, chosen, (arguments, keywords))
+                has_aux = more[0] if more else named.get("has_aux", False)
+                return self.differentiate(derive, fun, chosen, (arguments, keywords), has_aux)
 
             return derivative
 
@@ -186,12 +254,13 @@ class Rewriter:
             def derive(function: Function) -> Any:
                 return transformation(function, *primals, **named)
 
-            return self.differentiate(derive, fun, range(len(primals)), primals)
+            has_aux = named.get("has_aux", False)
+            return self.differentiate(derive, fun, range(len(primals)), primals, has_aux)
 
         return rewriting
 
     def install(self) -> Callable[[], None]:
-        """Only public names of JAX are replaced. Returns what puts them back."""
+        """Returns what puts JAX's own functions back."""
         wrappers = {"grad": self.gradient, "value_and_grad": self.gradient, "vjp": self.vjp}
         wrappers |= dict.fromkeys(_OTHER_DERIVATIVES, _noting)
         if self.settings.obstacle:
@@ -199,9 +268,18 @@ class Rewriter:
         originals = {name: getattr(jax, name) for name in wrappers}
         for name, wrap in wrappers.items():
             setattr(jax, name, wrap(originals[name]))
-        return lambda: vars(jax).update(originals)
+        stop_watching = probes.watch(self._judge.look) if self._judge else None
+
+        def undo() -> None:
+            vars(jax).update(originals)
+            if stop_watching:
+                stop_watching()
+
+        return undo
 
     def finish(self) -> None:
+        for tell in list(self._untold.values()):
+            tell(Measured(obstacle="it was traced, and never called"))
         if not self._has_seen_one:
             self.record.add("", [self._whole(self.settings.obstacle or _NO_GRADIENT)])
 

@@ -1,9 +1,9 @@
 """What was changed and what was left: rewrites.json, and the line that sums it up. Needs no JAX."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 REWRITES_FORMAT = 1
 FILE = "rewrites.json"
@@ -69,33 +69,61 @@ def summary(entries: Sequence[Entry], changes: Sequence[str]) -> str:
     return "; ".join(parts)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """Of a function's matmuls that are in bf16."""
+
+    worst: float | None = None  # the largest error that their rounding makes
+    obstacle: str | None = None  # why they were not measured
+
+
+class _Listing(NamedTuple):
+    function: str
+    entries: tuple[Entry, ...]
+    line: str
+    measured: Measured | None
+
+
 class Record:
     """Of one process. A function that is traced again with the same result is listed once."""
 
     def __init__(self, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None) -> None:
         """`on_change` gets each new line, and the whole file."""
         self._on_change = on_change
-        self._functions: list[tuple[str, tuple[Entry, ...], str]] = []  # each with its line
+        self._listings: dict[Hashable, _Listing] = {}
 
-    def add(self, function: str, entries: Sequence[Entry], changes: Sequence[str] = ()) -> None:
-        """`changes` are the phrases with which the line opens."""
+    def add(
+        self,
+        function: str,
+        entries: Sequence[Entry],
+        changes: Sequence[str] = (),
+        measured: Measured | None = None,
+        key: Hashable = None,
+    ) -> None:
+        """`changes` are the phrases that open its line. It replaces the one with its `key`."""
         line = summary(entries, changes)
-        listing = (function, tuple(entries), line)
-        if listing not in self._functions and len(self._functions) < _MOST_FUNCTIONS:
-            self._functions.append(listing)
+        if measured and measured.obstacle:
+            line += f"; not measured: {measured.obstacle}"
+        listing = _Listing(function, tuple(entries), line, measured)
+        key = key or listing
+        if listing in self._listings.values():
+            return
+        if key in self._listings or len(self._listings) < _MOST_FUNCTIONS:
+            self._listings[key] = listing
             self._on_change(line, self.to_json())
 
     def withdraw(self, function: str, detail: str) -> None:
         """Of a change that was listed ahead of its compile, and failed there."""
-        self._functions = [
-            (name, entries, line)
-            for name, entries, line in self._functions
-            if name != function or all(entry.detail != detail for entry in entries)
-        ]
+        self._listings = {
+            key: each
+            for key, each in self._listings.items()
+            if each.function != function or all(entry.detail != detail for entry in each.entries)
+        }
 
     def to_json(self) -> dict[str, Any]:
         changed, left = [], []
-        for function, entries, _ in self._functions:
+        listings = self._listings.values()
+        for function, entries in dict.fromkeys((each.function, each.entries) for each in listings):
             for entry, count in Counter(entries).items():
                 row = {"function": function, **asdict(entry), "count": count}
                 if entry.reason:
@@ -104,10 +132,12 @@ class Record:
                 else:
                     del row["reason"], row["error"]
                     changed.append(row)
-        lines = dict.fromkeys(line for _, _, line in self._functions)
+        lines = dict.fromkeys(each.line for each in listings)
+        errors = [each.measured.worst for each in listings if each.measured]
         return {
             "format": REWRITES_FORMAT,
             "summary": ". ".join(lines),
+            "worst_error": None if None in errors else max(filter(None, errors), default=0.0),
             "changed": changed,
             "left": left,
         }

@@ -9,6 +9,7 @@ class Settings:
     data_parallel: bool = False
     min_flops: float = 0
     tolerance: float | None = None  # None: nothing is measured
+    unmeasured: str | None = None  # the reason for that, to show
     exclude: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None  # None: the CPU, where XLA's code stands for cuDNN
     obstacle: str | None = None  # why this GPU can take none of the passes
