@@ -46,6 +46,16 @@ def test_another_model_or_recipe_may_have_other_losses_but_no_nan(entrant, other
     assert judged(entrant(), entrant(other), math.nan)[0] == "wrong"
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0.02, "faster"), (0.2, "wrong"), (None, "faster")])
+def test_a_rewrite_is_judged_by_its_rounding_too(entrant, error, verdict):
+    control = [Trial(step_seconds=2, losses=[4.0])] * 2
+    rewritten = [Trial(step_seconds=1, losses=[4.0], rounding_error=error)] * 2
+    arms = [entrant(), entrant("rewrite=fast")]
+    result = results.bench(arms, [control, rewritten], {})["arms"][1]
+    assert (result["verdict"], result["rounding_error"]) == (verdict, error)
+    assert ("not measured" in (result["note"] or "")) == (error is None)
+
+
 def test_the_same_global_batch_has_the_same_losses(entrant):
     whole, halves = (
         entrant("train.batch_per_device=2"),

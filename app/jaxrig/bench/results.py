@@ -15,6 +15,7 @@ from jaxrig.report.bench import ArmResult, BenchResult, Verdict
 from jaxrig.util.versions import versions
 
 BENCH_FORMAT = 1
+_MOST_ROUNDING_ERROR = 0.1  # ordinary models stay under 0.02, and spoilt ones are over 0.12
 _NOT_FOR_A_RUN = ("bench.", "tune.", "run_dir", "profile")
 _TIMED_BY = {
     "steps": "the mean step of its slowest rank, after compile and warm-up",
@@ -82,6 +83,9 @@ def objection(control: Entry, arm: Entry) -> tuple[Verdict, str] | None:
         return "failed", "only some of the trials printed a step time"
     if good and any(trial.form != good[0].form for trial in arm[1]):
         return "failed", "the trials printed their times in different ways; set bench.step_pattern"
+    worst = max((trial.rounding_error or 0.0 for trial in arm[1]), default=0.0)
+    if worst > _MOST_ROUNDING_ERROR and arm[0] is not control[0]:
+        return "wrong", f"a matmul in bf16 moves a value by {worst:.0%}; lower rewrite.tolerance"
     fault = _check_losses(control, arm).fault
     return ("wrong", fault) if fault else None
 
@@ -129,6 +133,8 @@ def _arm(control: Entry, arm: Entry, comparison: Comparison | None) -> ArmResult
         comparison = Comparison(1.0, (1.0, 1.0), "control")
         if fault := losses.diverged([trial.curve for trial in own]):
             note = f"{fault}, so its times may not be those of a healthy run"
+    elif any(trial.rounding_error is None for trial in own):
+        note = "what its rounding does was not measured, and a mean loss may not show it"
     elif comparison and not comparison.decided and not verdict:
         note = _too_wide(comparison, own)
     elif not entrant.job.script and _model(entrant) != _model(control[0]):
@@ -143,6 +149,7 @@ def _arm(control: Entry, arm: Entry, comparison: Comparison | None) -> ArmResult
         "decided": comparison.decided if comparison else None,
         "cause": cause,
         "note": note,
+        "rounding_error": _middle(own, "rounding_error") or None,
         "losses_compared": _check_losses(control, arm).compared,
         "trial_seconds": seconds,
         "compiles": len(compiled),

@@ -52,8 +52,8 @@ def _is_on(job: Job, variable: str, default: str) -> bool:
 def _may_reuse(job: Job) -> bool:
     if _is_on(job, "JAX_ENABLE_PGLE", "false"):  # its program comes of the trial's own profile
         return False
-    if not job.script:
-        return job.config.launch.compile_cache
+    if not job.script:  # a rewritten one is measured, and may be compiled again, as it starts
+        return job.config.launch.compile_cache and not job.config.rewrite.edits_loss
     # A script reuses through JAX's cache, which `prepare` leaves on only where it is safe.
     return job.shape.hosts == 1 and _is_on(job, CACHE_SWITCH, "true")
 
@@ -148,6 +148,7 @@ class Trial:
     reused: bool = False  # whether it ran a program that an earlier trial compiled
     program: str | None = None  # the fingerprint of a workload's step
     modules: dict[str, str | None] = field(default_factory=dict)  # the user's, with their stamps
+    rounding_error: float | None = 0.0  # rewrites.json's worst_error; None: it was not measured
     # Of a script, as in `scrape.Printed`:
     form: str = ""
     misread: float = 0.0  # how far off the logarithm of `step_seconds` may be
@@ -255,8 +256,10 @@ def _run(entrant: Entrant, folder: Path, programs: Path | None) -> Trial:
     else:
         trial = _of_workload(outcome)
 
-    if site.leads and (rewrites := outcome.reports.get(0, {}).get("rewrites")):
-        paths.write_json(folder / record.FILE, rewrites["record"])
+    if rewrites := outcome.reports.get(0, {}).get("rewrites"):
+        trial = replace(trial, rounding_error=rewrites["record"]["worst_error"])
+        if site.leads:
+            paths.write_json(folder / record.FILE, rewrites["record"])
     program = None
     if site.leads and programs and not cached and (programs / paths.STEP_TEXT).exists():
         program = hlo.fingerprint((programs / paths.STEP_TEXT).read_text())

@@ -30,6 +30,7 @@ class ArmResult(TypedDict):
     decided: bool | None
     cause: str | None
     note: str | None
+    rounding_error: float | None
     losses_compared: bool
     trial_seconds: list[float]
     compiles: int
