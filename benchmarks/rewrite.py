@@ -1,12 +1,14 @@
 """What `rewrite=fast` gains on three ordinary programs, and what it costs.
 
-speed   estimated on one H100: as written, rewritten, and written by hand in bf16 with cuDNN
-losses  measured on CPU: the loss after 200 steps, as written and rewritten
-start   measured on CPU: the time from launch to the first step
+speed      estimated on one H100: as written, rewritten, and written by hand in bf16 with cuDNN
+losses     measured on CPU: the loss after 200 steps, as written and rewritten
+start      measured on CPU: the time from launch to the first step
+measuring  measured on CPU: what it keeps in fp32, and what it adds to the start and to a long run
 """
 
 import argparse
 import json
+import math
 import re
 import statistics
 import subprocess
@@ -18,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxrig.hooks.probes import FIRST_INTERVAL
 from jaxrig.report import views
 from jaxrig.util import units
 
@@ -27,6 +30,7 @@ JAXRIG = [sys.executable, "-m", "jaxrig"]
 # The small sizes are under the default limit, and would not be rewritten.
 ON_CPU = ["gpu=cpu", "launch.processes=1", "launch.compile_cache=false", "rewrite.min_flops=0"]
 STEPS, LAST_STEPS = 200, 20
+LONG_RUN = 10_000
 
 
 def jaxrig(*words: Any, script: list[Any]) -> str:
@@ -88,10 +92,46 @@ def start(arguments: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, "the full step, compiled for an H100", *_times(full_size, 1)]
 
 
+def measuring(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    """A long run is not run: its later measurements cost what the second one does."""
+    yield [
+        "program",
+        "kept",
+        "worst error",
+        "first step, over unmeasured",
+        f"of {LONG_RUN:,} steps",
+    ]
+    looks = int(math.log2(LONG_RUN / FIRST_INTERVAL)) + 1
+    for name in arguments.names:
+        runs = {}
+        for tolerance, steps in (("null", 1), ("0.05", FIRST_INTERVAL + 1)):
+            with tempfile.TemporaryDirectory() as folder:
+                words = [
+                    *ON_CPU,
+                    "rewrite=fast",
+                    f"rewrite.tolerance={tolerance}",
+                    f"run_dir={folder}",
+                ]
+                script = [OWN / f"{name}.py", "--small", f"--steps={steps}"]
+                began = time.perf_counter()
+                printed = subprocess.check_output(
+                    [*JAXRIG, "run", *words, "--", *script], text=True
+                )
+                seconds = [float(each) for each in re.findall(r"step_time=(\S+)", printed)]
+                runs[tolerance] = time.perf_counter() - began - sum(seconds[1:])
+                record = json.loads(Path(folder, "rewrites.json").read_text())
+        step = statistics.median(seconds)
+        added = runs["0.05"] - runs["null"] + looks * (seconds[FIRST_INTERVAL] - step)
+        kept = sum(row["count"] for row in record["left"] if row["error"])
+        start, share = runs["0.05"] / runs["null"], added / (runs["null"] + LONG_RUN * step)
+        yield [name, str(kept), f"{record['worst_error']:.3f}", f"{start:.2f}", f"{share:+.1%}"]
+
+
 PARTS = {
     "speed": (speed, "Times are estimated for one H100, and peaks are read from the compiler."),
     "losses": (losses, "Measured on CPU."),
     "start": (start, "Measured on CPU, for the whole command."),
+    "measuring": (measuring, "Measured on CPU; the long run is extrapolated."),
 }
 
 
