@@ -201,6 +201,37 @@ def test_rows_that_are_masked_whole_keep_their_value_and_gradient(change):
     assert_fused(by_hand(change), QKV, np.stack([TOKENS[1], LEFT_PADDED[0]]))
 
 
+def window():
+    return mask_of("window", T, T)
+
+
+@pytest.mark.parametrize(
+    ("change", "detail"),
+    [
+        (lambda s, t: jnp.where(keys(t) & window(), s, -1e9), "a window of 2, a mask"),
+        (lambda s, t: jnp.where(keys(t) * jnp.tri(T) == 0, -1e9, s), "causal, a mask"),
+        (
+            lambda s, t: jnp.where(nn.combine_masks(keys(t), causal()[None, None]), s, -1e9),
+            "causal, a mask",
+        ),
+        (lambda s, t: jnp.where(keys(t), jnp.where(~causal(), -1e9, s), -1e9), "causal, a mask"),
+        (lambda s, t: jnp.where(keys(t) | causal(), s, -1e9), "a mask"),
+        (lambda s, t: jnp.where(keys(t) & causal().T, s, -1e9), "a mask"),
+    ],
+)
+def test_the_kernel_skips_what_a_mask_hides_whatever_the_data(change, detail):
+    assert_fused(by_hand(change), QKV, np.stack([TOKENS[0], LEFT_PADDED[0]]), detail=detail)
+
+
+def test_jaxs_own_attention_with_a_window_and_a_mask():
+    def attention(qkv, tokens):
+        q, k, v = qkv
+        options = {"is_causal": True, "local_window_size": (1, 0), "mask": keys(tokens)}
+        return jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], **options)
+
+    assert_fused(attention, QKV, TOKENS, detail="a window of 2, a mask")
+
+
 def test_a_softmax_with_where_gives_zeros_for_a_row_with_no_key():
     def attention(qkv, tokens):
         def softmax(scores):

@@ -26,6 +26,7 @@ from jaxrig.hooks.jaxprs import Atom, Equation
 from jaxrig.rewrite import fused, record
 from jaxrig.rewrite.attention import WIDTH, Attention, Mismatch, Operand
 from jaxrig.rewrite.body import IDENTITIES, Body, Known, bind
+from jaxrig.rewrite.bounds import kept_at_most
 from jaxrig.rewrite.fused import Form, Kernel
 
 _TOLERANCE = 1e-3  # of the largest number. Rounding in fp32 stays under a hundredth of this.
@@ -109,6 +110,12 @@ class _Slice:
             else:
                 varying = range(var.aval.ndim) if is_qkv else known.varying_axes(body, var)
                 self.drawn[var] = [n if a in varying else 1 for a, n in enumerate(self.shape(var))]
+        self.bounds = {  # a drawn mask keeps no more than the script's can
+            step.operand.atom: (self._corner(step.operand.atom, bound), step.keeps_where)
+            for step in attention.steps
+            if form.causal and step.kind == "mask"
+            if (bound := kept_at_most(body, known, step)).size > 1
+        }
         added = [s.operand.atom for s in attention.steps if s.kind in ("add", "sub")]
         self.added = [var for var in self.drawn if any(var is atom for atom in added)]
         # A bias that the parameters do not reach has no gradient in either.
@@ -182,6 +189,9 @@ class _Slice:
         def draw(var: Atom, share: float) -> np.ndarray:
             shape = self.drawn[var]
             chosen = random.random(shape) < share
+            if var in self.bounds:
+                bound, keeps_where = self.bounds[var]
+                return (chosen & bound) == keeps_where
             if not jaxprs.is_float(var):
                 return np.asarray(chosen, var.aval.dtype)
             value = random.standard_normal(shape)
@@ -221,6 +231,7 @@ class _Slice:
         parts += [attention.query.axes, attention.key.axes, attention.value.axes]
         parts += [(s.kind, s.keeps_where, s.fill, s.operand.axes) for s in attention.steps]
         parts += [*map(name, attention.inputs), attention.result_axes, attention.queries]
+        parts += [bound.tobytes() for bound, _ in self.bounds.values()]
         parts += [bool(self.kernel), *(each.parts for each in attention.operands)]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 

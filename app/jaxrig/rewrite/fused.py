@@ -13,6 +13,7 @@ have become the fill, or have been rounded away beside an added -1e9. The kernel
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from typing import Any, Literal
 
 import jax
@@ -22,6 +23,7 @@ import numpy as np
 from jaxrig.hardware.cudnn import LENGTH_MULTIPLE, WIDTH_MULTIPLE, masked_length
 from jaxrig.rewrite.attention import WIDTH, Attention, Axes, Mismatch, Operand, Step
 from jaxrig.rewrite.body import Body, Known
+from jaxrig.rewrite.bounds import kept_at_most
 
 Kernel = Callable[..., jax.Array]  # as jax.nn.dot_product_attention
 _LOWEST_BIAS = -3e4  # it hides a score, and fp16 holds it
@@ -148,6 +150,24 @@ def _of_constants(form: Form, total: np.ndarray, kept: np.ndarray, length: int) 
     return replace(form, causal=True, window=window, extra=None if plain else "bias")
 
 
+def _band_of_masks(
+    body: Body, known: Known, attention: Attention, sizes: dict[int, int]
+) -> int | None:
+    """The band that they keep within, whatever the data. They must have one fill and come last, so
+    that a row which they empty is the mean of the values."""
+    steps = list(dropwhile(lambda step: step.kind in ("mul", "div"), attention.steps))
+    if any(step.kind != "mask" or step.fill != steps[0].fill for step in steps):
+        return None
+    visible = np.ones((1, 1, 1, 1), bool)
+    for step in steps:
+        bound = kept_at_most(body, known, step)
+        if bound.size > 1:
+            pairs = zip(step.operand.axes, bound.shape, strict=True)
+            operand = Operand(step.operand.atom, tuple(a if n > 1 else None for a, n in pairs))
+            visible = visible & like_scores(attention, Step("mask", operand), bound, sizes, np)
+    return _band(visible, sizes[attention.keys])
+
+
 def form_of(body: Body, known: Known, attention: Attention) -> Form:
     """Raises Mismatch."""
     steps = attention.steps
@@ -177,7 +197,9 @@ def form_of(body: Body, known: Known, attention: Attention) -> Form:
         return form
     added_masks = any(_may_be_mask(body, known, step) for step in added)
     if masks or added_masks:  # an emptied row may spread over later keys
-        form = replace(form, causal=False, window=None)
+        band = _band_of_masks(body, known, attention, sizes)
+        window = band if band != sizes[attention.keys] else None
+        form = replace(form, causal=bool(band), window=window)
     added_constant_mask = bool((kept & (np.abs(total) >= ABSORBING)).any())
     return replace(
         form,
@@ -246,7 +268,11 @@ def _with_masks(
         k = jnp.concatenate([k, jax.lax.stop_gradient(k)], -1)
     # Less each row's largest, a bias keeps its precision in 16 bits, and no row is all hidden.
     bias = jnp.maximum(jnp.where(jnp.isneginf(top), 0, total - top), _LOWEST_BIAS)
-    return _call(kernel, form, q, k, v, bias if form.learned else jax.lax.stop_gradient(bias))
+    out = _call(kernel, form, q, k, v, bias if form.learned else jax.lax.stop_gradient(bias))
+    if form.hides_rows and form.causal:  # such a row has the later keys too
+        mean = jnp.repeat(v.mean(1, np.float32, keepdims=True), q.shape[2] // v.shape[2], 2)
+        return jnp.where(hidden, mean.astype(out.dtype), out)
+    return out
 
 
 def replacement(attention: Attention, form: Form, kernel: Kernel, *inputs: jax.Array) -> jax.Array:
