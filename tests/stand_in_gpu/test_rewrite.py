@@ -67,7 +67,9 @@ FAST = ("rewrite=fast", "rewrite.min_flops=0", "rewrite.tolerance=null", "run_di
 def test_sharded_attention(cli, gpus):
     script = cli.write("job.py", SHARDED)
     result = cli(*FAST, "launch.mode=per_node", "--", script, **gpus(2, log=cli.folder)).ok()
-    assert "rewrite: 4 of 4 attentions fused\n" in result.err
+    assert (
+        "rewrite: 4 of 4 attentions fused; not measured: rewrite.tolerance is null\n" in result.err
+    )
     assert any(name == "cudnnBackendExecute" for name, *_ in stand_in.calls(cli.folder, 0))
     text = (cli.folder / "step.hlo").read_text()
     shapes = dict(re.findall(r"(%\S+) = \w+\[([\d,]*)\]", text))

@@ -30,7 +30,7 @@ from jaxrig.rewrite.bounds import kept_at_most
 from jaxrig.rewrite.fused import Form, Kernel
 
 _TOLERANCE = 1e-3  # of the largest number. Rounding in fp32 stays under a hundredth of this.
-_KERNEL_TOLERANCE = 0.03  # of the norm. Rounding to bf16 gives about a fifth of this.
+_KERNEL_TOLERANCE = 0.03  # of the norm. Rounding to bf16 gives 0.004 (measured on CPU).
 _KEPT_LENGTHS, _LONGEST_WINDOW = 3, 512
 _MOST_SCORES = 2**25  # on the GPU, whose memory holds the script's state already
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
