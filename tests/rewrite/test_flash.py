@@ -165,13 +165,13 @@ def test_a_reshape_that_mixes_the_axes_is_left():
 @pytest.mark.parametrize("shape", [(T, D), (B, T, D)])
 def test_a_router_is_no_attention(shape):
     def loss(params):
-        x, router, experts = params
-        gates = jax.nn.softmax(x @ router)
+        x, routers, experts = params
+        gates = jax.nn.softmax(x @ routers[0])
         mixed = jnp.einsum("...e,...ef->...f", gates, jnp.einsum("...d,edf->...ef", x, experts))
-        return (mixed + jax.nn.softmax(mixed @ router) @ experts[:, 0]).sum()
+        return (mixed + jax.nn.softmax(mixed @ routers[1]) @ experts[:, 0]).sum()
 
     with installed(passes=("flash",)) as record:
-        jax.eval_shape(jax.grad(loss), (normal(*shape), normal(D, H), normal(H, D, D)))
+        jax.eval_shape(jax.grad(loss), (normal(*shape), normal(2, D, H), normal(H, D, D)))
     assert record.to_json()["changed"] == record.to_json()["left"] == []
 
 

@@ -14,6 +14,7 @@ from jaxrig.rewrite.body import Body
 
 WIDTH = -1  # the label of a head's own axis, which the scores do not have
 Axes = tuple[int | None, ...]  # a label for each axis; None where nothing varies along it
+_SLICES = ("slice", "dynamic_slice")
 _FARTHEST = 64  # equations, from a matmul to the exponential or from that to the next matmul
 
 
@@ -139,10 +140,12 @@ def _matrices_behind(body: Body, atom: Atom) -> set[Atom]:
     reached, arguments = variables([atom]), set()
     for var in reached:
         maker = body.maker(var)
-        if var.aval.ndim > 2 or len(reached) > _FARTHEST:
+        if sum(size > 1 for size in var.aval.shape) > 2 or len(reached) > _FARTHEST:
             return set()
         if maker is None:
             arguments.add(var)
+        elif maker.primitive.name in _SLICES and not body.maker(maker.invars[0]):
+            arguments.update(variables(maker.invars[:1]))  # one layer's, of a stack
         elif _is_matmul(maker) or maker.primitive.name == "gather":
             return set()
         else:
