@@ -104,7 +104,7 @@ def folding() -> Iterator[None]:
     stage = kind.process_primitive
 
     def process(self: Any, primitive: Any, inputs: Any, params: Any, /) -> Any:
-        if self is not trace or any(isinstance(each, jax.core.Tracer) for each in inputs):
+        if self is not trace or any(isinstance(x, jax.core.Tracer | jax.Ref) for x in inputs):
             return stage(self, primitive, inputs, params)
         inner = [each for each in params.values() if hasattr(each, "eqns")]
         names = {primitive.name} | jaxprs.primitives(*inner)
@@ -240,10 +240,11 @@ def watch(look: Look) -> steps.Undo:
         finally:
             thread.ahead_of_time = before
         if core.trace_state_clean() and notes_in(traced.jaxpr):
-            arguments, keywords = jax.tree.map(_abstract, (arguments, keywords))
-            mesh = jax.sharding.get_mesh()
+            leaves, structure = jax.tree.flatten((arguments, keywords))
+            shapes, mesh = list(map(_abstract, leaves)), jax.sharding.get_mesh()
 
             def again() -> Any:
+                arguments, keywords = jax.tree.unflatten(structure, shapes)
                 with jax.set_mesh(mesh):
                     return tracing(jitted, *arguments, **keywords)
 

@@ -50,7 +50,7 @@ class _Program:
         return np.nan_to_num(np.asarray(found), nan=_LARGEST_ERROR, posinf=_LARGEST_ERROR)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Note:
     """What a probe holds."""
 
