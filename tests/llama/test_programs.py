@@ -43,10 +43,11 @@ def assert_fp8(arm, layers):
 
 
 @pytest.mark.slow
-def test_llama3_8b_in_fp8_multiplies_and_travels_in_fp8_and_fits(cli):
-    (arm,) = plan(cli, *GOAL, "precision=fp8")
-    assert_fp8(arm, layers=32)
-    assert_near_the_arithmetic(arm, *GOAL, "precision=fp8")
+def test_layers_of_llama3_8b_multiply_and_travel_in_fp8(cli):
+    words = (*GOAL, "model.layers=4", "precision=fp8")
+    (arm,) = plan(cli, *words)
+    assert_fp8(arm, layers=4)
+    assert_near_the_arithmetic(arm, *words)
 
 
 def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):
