@@ -69,6 +69,9 @@ def test_the_line():
     assert summary(matmuls + attentions, changes) == (
         "148 matmuls in bf16; 12 of 13 attentions fused; 1 left: dropout at model.py:88"
     )
+    assert summary([matmul, dropout, dropout], ["1 matmul in bf16"]) == (
+        "1 matmul in bf16; 2 attentions left: dropout at model.py:88"
+    )
     assert summary([small], []) == f"nothing was changed; 1 left: {SMALL} at model.py:3"
 
 

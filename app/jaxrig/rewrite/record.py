@@ -60,9 +60,12 @@ def summary(entries: Sequence[Entry], changes: Sequence[str]) -> str:
     if kept:
         worst = f"{kept[0].source or 'one'} {would_be_off(kept[0].error or 0)}"
         parts.append(f"{len(kept)} kept in fp32: {worst}")
+    named = {entry.operation for entry in entries if not entry.reason}
     for reason, count in Counter(entry.reason for entry in left).most_common(_MOST_REASONS):
         entry = first_of[reason]
-        what = "" if entry.operation == "function" else f"{count} left: "
+        # After "3 matmuls in bf16", a bare number would be read as one of matmuls.
+        those = counted(count, entry.operation) if named and entry.operation not in named else count
+        what = "" if entry.operation == "function" else f"{those} left: "
         parts.append(f"{what}{reason}" + (f" at {entry.source}" if entry.source else ""))
     if len(first_of) > _MOST_REASONS:
         parts.append(f"more in {FILE}")
