@@ -47,7 +47,10 @@ REMEDIES = {
     "cuda_graphs": "trace without graphs: jaxrig run profile=true does, unless a flag turns them "
     "on; elsewhere, add --xla_gpu_enable_command_buffer= to XLA_FLAGS",
 }
-_DOES = {"bf16": "runs them in bf16", "flash": "gives it to cuDNN"}
+_DOES = {
+    "bf16": "runs them in bf16 with no edit",
+    "flash": "gives it to cuDNN with no edit, unless its weights have dropout",
+}
 _MOST_REASONS = 3
 
 
@@ -73,7 +76,7 @@ class Rewriting:
     def remedy(self, rewrite: str, by_hand: str) -> str:
         """For a fault that `rewrite`, which is bf16 or flash, is there to mend."""
         if not getattr(self, rewrite):
-            return f"rewrite=fast, which {_DOES[rewrite]} with no edit; or {by_hand}"
+            return f"rewrite=fast, which {_DOES[rewrite]}; or {by_hand}"
         return (
             f"rewrite={rewrite} is on, and {self._what_it_left(rewrite)}. For the rest: {by_hand}"
         )
