@@ -181,6 +181,7 @@ def test_without_a_driver(cli):
     cli(JAXRIG_PLATFORM="gpu").refused("docker compose up cpu")
     cli("gpu=hopper").refused("jaxrig plan")
     assert cli("env", "--json", "gpu=hopper").json()["precision"] == "bf16"
+    assert cli("env", "--json", "gpu=hopper", "precision=fp8").json()["precision"] == "fp8"
 
 
 GPUS = tuple(Gpu(index=i, name="x", uuid=f"GPU-{i}f", capability=(9, 0)) for i in range(4))

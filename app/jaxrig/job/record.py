@@ -44,7 +44,7 @@ def settings(job: Job) -> dict[str, Any]:
         ],
         "generation": job.config.gpu.name,
         "processes": len(job.placement.devices),
-        "precision": job.config.precision.name,
+        "precision": job.config.precision.matmuls,
         "env": job.environment.values(),
         "origins": job.environment.origins(),
     }
