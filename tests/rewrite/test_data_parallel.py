@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import support.devices  # noqa: F401
 from jaxrig.rank import first_step
-from jaxrig.rewrite import data_parallel
+from jaxrig.rewrite import batch
 from jaxrig.rewrite.data_parallel import Splitter
 from jaxrig.rewrite.record import Record
 
@@ -170,7 +170,7 @@ GUESSES = {
 
 @pytest.mark.parametrize(("function", "arguments", "axes"), GUESSES.values(), ids=GUESSES)
 def test_the_batch_is_found(function, arguments, axes):
-    assert data_parallel.batch_axes(jax.make_jaxpr(function)(*arguments), arguments) == axes
+    assert batch.axes(jax.make_jaxpr(function)(*arguments), arguments) == axes
 
 
 def test_a_wrong_guess_changes_no_number():

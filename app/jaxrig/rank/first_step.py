@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrig.hooks import jaxprs, startup, steps
 from jaxrig.rank.spec import RankSpec
-from jaxrig.rewrite import data_parallel
+from jaxrig.rewrite import batch
 from jaxrig.util.errors import UsageError, warn
 
 Refuse = Callable[[UsageError], None]  # ends the rank; the script might catch what is raised
@@ -98,7 +98,7 @@ def _repeats_examples(spec: RankSpec, arguments: Sequence[Any], jaxpr: Any) -> b
     primitives = jaxprs.primitives(jaxpr)
     comparison = _Comparison(spec, arguments)
     split = [index for index in range(len(arguments)) if comparison.is_split(index)]
-    data = sorted(set(split).intersection(data_parallel.not_state(jaxpr)))
+    data = sorted(set(split).intersection(batch.not_state(jaxpr)))
     if not data or "axis_index" in primitives:  # by which a device may pick or make its own
         return False
     # Under pmap, frozen weights look like a batch, and a batch may look like state.

@@ -11,27 +11,22 @@ So any call may also run on the first device as it is written, and does where in
 """
 
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrig.hooks import jaxprs, steps
+from jaxrig.hooks import steps
+from jaxrig.rewrite import batch
 from jaxrig.rewrite.record import Entry, Record, one_line
 
 _AXIS = "batch"
 _REPLICATED = "_jaxrig_replicated"  # an attribute of the script's array
-_RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
-_SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
-_PLACES_ITSELF = "the script shards or places its arrays itself"
 _AHEAD_OF_TIME = "it is compiled ahead of time, by .lower()"
-_NO_STEP = "no batch was split: no jitted function with a backward pass was called"
 
 
 class Replicas:
@@ -76,59 +71,6 @@ class Replicas:
         return first
 
 
-def _axis(jaxpr: jaxprs.Jaxpr, variable: jaxprs.Atom) -> int:
-    """The first that no scan runs along, as one does over microbatches or over several steps."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name not in ("scan", "jit"):
-            continue
-        body = jaxprs.opened(equation.params["jaxpr"])
-        for outer, inner in zip(equation.invars, body.invars, strict=False):
-            if outer is variable:
-                return outer.aval.ndim - inner.aval.ndim + _axis(body, inner)
-    return 0
-
-
-def not_state(jaxpr: jaxprs.Jaxpr) -> list[int]:
-    """The state comes back: each of its arrays has a result, or a gradient, of its own shape."""
-    results = Counter((aval.shape, aval.dtype) for aval in jaxpr.out_avals)
-    others = []
-    for index, aval in enumerate(jaxpr.in_avals):
-        results[aval.shape, aval.dtype] -= 1
-        if results[aval.shape, aval.dtype] < 0:
-            others.append(index)
-    return others
-
-
-def batch_axes(jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any]) -> dict[int, int]:
-    """For the index of each array of the batch, the axis that counts its examples."""
-    avals, inner = jaxpr.in_avals, jaxprs.opened(jaxpr)
-    on_host = [index for index, each in enumerate(arguments) if not isinstance(each, jax.Array)]
-
-    def with_examples(indices: list[int]) -> dict[int, int]:
-        found = {}
-        for index in indices:
-            shape, dtype = avals[index].shape, avals[index].dtype
-            if jnp.issubdtype(dtype, jax.dtypes.prng_key) or (shape, dtype) == _RAW_KEY:
-                continue
-            axis = _axis(inner, inner.invars[index])
-            if axis < len(shape) and shape[axis] > 1:
-                found[index] = axis
-        return found
-
-    def likelihood(index: int) -> tuple[bool, bool, int]:
-        """Frozen weights do not come back either. Tokens, labels and the host's arrays are data."""
-        return jnp.issubdtype(avals[index].dtype, jnp.integer), index in on_host, index
-
-    candidates = with_examples(not_state(jaxpr))
-    if not candidates and len(on_host) < len(arguments):  # a result has the batch's shape too
-        candidates = with_examples(on_host)
-    if not candidates:
-        return {}
-    sizes = {index: avals[index].shape[axis] for index, axis in candidates.items()}
-    examples = sizes[max(candidates, key=likelihood)]
-    return {index: axis for index, axis in candidates.items() if sizes[index] == examples}
-
-
 @dataclass
 class _Split:
     """It must not hold the jaxpr, by which it is kept."""
@@ -164,11 +106,8 @@ class Splitter:
             return "there is only one device"
         if any(isinstance(each, jax.Ref) for each in (*arguments, *jaxpr.consts)):
             return "it takes a jax.Ref, which cannot be moved"
-        primitives = jaxprs.primitives(jaxpr)
-        if steps.states_shardings(parameters) or primitives.intersection(_SHARDING_PRIMITIVES):
-            return _PLACES_ITSELF
-        if not all(map(self._replicas.can_take, arguments)):
-            return _PLACES_ITSELF
+        if batch.shards_itself(parameters) or not all(map(self._replicas.can_take, arguments)):
+            return batch.PLACES_ITSELF
         return None
 
     def _choose(self, arguments: Sequence[Any], parameters: steps.Parameters) -> _Split | None:
@@ -176,12 +115,11 @@ class Splitter:
         if obstacle := self._obstacle(arguments, parameters):
             self._leave(name, obstacle)
             return None
-        axes = batch_axes(jaxpr, arguments)
+        axes = batch.axes(jaxpr, arguments)
         if not axes:
-            self._leave(name, "none of its arguments looks like a batch")
+            self._leave(name, batch.NO_BATCH)
             return None
-        first = min(axes)
-        examples = jaxpr.in_avals[first].shape[axes[first]]
+        examples = batch.examples(jaxpr, axes)
         if examples % replicas.count:
             self._leave(name, f"a batch of {examples} does not divide by {replicas.count} devices")
             return None
@@ -189,9 +127,7 @@ class Splitter:
         for index, axis in axes.items():
             given[index] = replicas.split_along(axis)
         returned = (replicas.everywhere,) * len(jaxpr.out_avals)
-        names = jaxprs.opened(jaxpr).debug_info.safe_arg_names(len(arguments))
-        listed = ", ".join(names[index] or f"argument {index}" for index in axes)
-        detail = f"{name}'s batch of {examples} ({listed}) is split over {replicas.count} devices"
+        detail = f"{name}'s {batch.describe(jaxpr, axes)} is split over {replicas.count} devices"
         return _Split(axes, {"in_shardings": tuple(given), "out_shardings": returned}, detail)
 
     def _run(
@@ -217,7 +153,7 @@ class Splitter:
         if split is None or steps.states_shardings(parameters):  # as the call of `_run` does
             return None
         if not all(map(self._replicas.can_take, arguments)):
-            self._leave(name, _PLACES_ITSELF)
+            self._leave(name, batch.PLACES_ITSELF)
             return None
         if split.has_run:
             return self._run(split, arguments, parameters)
@@ -236,7 +172,7 @@ class Splitter:
 
     def _on_first_lowering(self, name: str, devices: int) -> None:
         if not self._has_seen_one:  # a call would have come through `_take` first
-            self._leave(name, _AHEAD_OF_TIME if devices == 1 else _PLACES_ITSELF)
+            self._leave(name, _AHEAD_OF_TIME if devices == 1 else batch.PLACES_ITSELF)
 
     def install(self) -> steps.Undo:
         stop_taking = steps.intercept(self._take)
@@ -250,4 +186,4 @@ class Splitter:
 
     def finish(self) -> None:
         if not self._has_seen_one:
-            self._note("", reason=_NO_STEP)
+            self._note("", reason=f"no batch was split: {batch.NO_STEP}")
