@@ -1,5 +1,6 @@
 """Which of a step's arguments are its batch, and which its state, by their shapes."""
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +16,19 @@ NO_BATCH = "none of its arguments looks like a batch"
 NO_STEP = "no jitted function with a backward pass was called"
 _RAW_KEY = ((2,), np.dtype("uint32"))  # of jax.random.PRNGKey
 _SHARDING_PRIMITIVES = ("shard_map", "sharding_constraint", "reshard", "xla_pmap")
+_placements: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def placements(jaxpr: jaxprs.Jaxpr) -> list[jaxprs.Equation]:
+    """Remembered, since a step that prints is looked at on every call."""
+    if jaxpr not in _placements:
+        equations = jaxprs.equations_of(jaxpr)
+        _placements[jaxpr] = [e for e in equations if e.primitive.name in _SHARDING_PRIMITIVES]
+    return _placements[jaxpr]
 
 
 def shards_itself(parameters: steps.Parameters) -> bool:
-    if steps.states_shardings(parameters):
-        return True
-    return not jaxprs.primitives(parameters["jaxpr"]).isdisjoint(_SHARDING_PRIMITIVES)
+    return steps.states_shardings(parameters) or bool(placements(parameters["jaxpr"]))
 
 
 def _axis(jaxpr: jaxprs.Jaxpr, variable: jaxprs.Atom) -> int:

@@ -1,0 +1,210 @@
+"""Split the batch and the state of a script for one device over all of this process's devices.
+
+Every large array of floats gets a sharding from its shape alone, as it is made. So a weight, its
+gradient and its moments agree, and no device holds the state whole, however the script makes it.
+XLA adds the collectives that keep each program's meaning, so a poor guess only costs speed.
+"""
+
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxrig.hooks import dispatch, steps
+from jaxrig.hooks.dispatch import Call
+from jaxrig.rewrite import batch
+from jaxrig.rewrite.gathering import Gatherer
+from jaxrig.rewrite.record import Entry, Record
+from jaxrig.util import units
+from jaxrig.util.errors import UsageError
+
+_AXIS = "jaxrig_fsdp"
+_FP32_BYTES = 4  # sizes count in fp32, so that a weight and its bf16 copy are split alike
+_NARROW = 8  # an axis this much shorter than the longest may count layers, which a scan slices
+
+
+def _is_ours(sharding: Any) -> bool:
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.axis_names != (_AXIS,):
+        return False
+    return "host" not in (sharding.memory_kind or "")
+
+
+def _pinned(value: Any) -> Sharding | None:
+    """Where an array must stay. JAX moves any other to where it is needed."""
+    return value.sharding if isinstance(value, jax.Array) and value.committed else None
+
+
+def _moved(value: Any, wanted: Any) -> Any:
+    now = _pinned(value)
+    if now is None or not isinstance(wanted, Sharding) or now.is_equivalent_to(wanted, value.ndim):
+        return value
+    return jax.device_put(value, wanted)
+
+
+def _places(call: Call) -> list[Any]:
+    """Among other things, each mesh that it names, and the sharding of each device."""
+    parameters = call.parameters
+    found = [*map(_pinned, call.arguments), parameters["ctx_mesh"]]
+    found += [*parameters["in_shardings"], *parameters["out_shardings"]]
+    found += [
+        each.params.get(key)
+        for each in batch.placements(call.jaxpr)
+        for key in ("sharding", "mesh")
+    ]
+    return [each.mesh if isinstance(each, NamedSharding) else each for each in found]
+
+
+class Sharder:
+    def __init__(self, record: Record, min_bytes: float, devices: Sequence[Any] = ()) -> None:
+        """Without `devices`, it takes all of the process's."""
+        self._record, self._min_bytes, self._devices = record, min_bytes, devices
+        self._has_seen_one = False
+        self._is_withdrawn = False  # once a step has shown shardings of the script's own
+        self._changes: weakref.WeakKeyDictionary[Any, steps.Parameters]
+        self._changes = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def _mesh(self) -> Mesh:
+        return Mesh(self._devices or jax.local_devices(), (_AXIS,))
+
+    @cached_property
+    def _useless(self) -> str | None:
+        if jax.process_count() > 1:
+            return "the job has several processes"
+        return "there is only one device" if self._mesh.size == 1 else None
+
+    def _split_along(self, axis: int | None) -> NamedSharding:
+        spec = () if axis is None else (*[None] * axis, _AXIS)
+        return NamedSharding(self._mesh, PartitionSpec(*spec))
+
+    def _at_rest(self, aval: Any) -> NamedSharding:
+        is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+        if not is_float or aval.size * _FP32_BYTES < max(self._min_bytes, 1):
+            return self._split_along(None)
+        even = [axis for axis, size in enumerate(aval.shape) if size % self._mesh.size == 0]
+        wide = [axis for axis in even if aval.shape[axis] * _NARROW >= max(aval.shape)]
+        return self._split_along(next(iter(wide or even), None))
+
+    def _is_split(self, aval: Any) -> bool:
+        return not self._at_rest(aval).is_fully_replicated
+
+    def _places_new_arrays(self) -> bool:
+        has_default = jax.config.jax_default_device is not None
+        return not (has_default or steps.is_aside() or self._is_withdrawn or self._useless)
+
+    def _obstacle(self, call: Call) -> str | None:
+        """To placing a call at all."""
+        if any(isinstance(each, jax.Ref) for each in (*call.arguments, *call.jaxpr.consts)):
+            return "it takes a jax.Ref, which cannot be moved"
+        first = {self._mesh.devices[0]}
+        pinned = filter(None, map(_pinned, call.arguments))
+        is_elsewhere = any(not _is_ours(each) and each.device_set != first for each in pinned)
+        if is_elsewhere or batch.shards_itself(call.parameters):
+            return batch.PLACES_ITSELF
+        return None
+
+    def _on_mesh(self, call: Call, changes: steps.Parameters) -> Call:
+        if call.is_ordered:
+            raise UsageError(
+                f"rewrite=fsdp spreads {call.parameters['name']} over {self._mesh.size} devices, "
+                "where JAX refuses an ordered print or callback",
+                remedy="drop its ordered=True, or use rewrite=[fast,remat] on one device",
+            )
+        arguments = list(map(_moved, call.arguments, changes["in_shardings"]))
+        return Call(arguments, call.parameters | changes)
+
+    def _handed_over(self, call: Call) -> Call:
+        """Arrays that would have been free to move go where the script has its own."""
+        ours = list(self._mesh.devices)
+        elsewhere: Sharding | None = None
+        for place in _places(call):
+            if isinstance(place, Mesh) and not place.empty and list(place.devices.flat) != ours:
+                elsewhere = NamedSharding(place, PartitionSpec())
+            elif isinstance(place, SingleDeviceSharding) and place.device_set != {ours[0]}:
+                elsewhere = place
+        moved = [
+            _moved(x, stated if isinstance(stated, Sharding) else elsewhere)
+            if _is_ours(_pinned(x))
+            else x
+            for x, stated in zip(call.arguments, call.parameters["in_shardings"], strict=True)
+        ]
+        return call._replace(arguments=moved)
+
+    def _any_call(self, call: Call) -> Call:
+        """An initializer, an evaluation, or a single operation."""
+        pinned = list(map(_pinned, call.arguments))
+        has_ours, results = any(map(_is_ours, pinned)), call.jaxpr.out_avals
+        if not has_ours:
+            is_free = self._places_new_arrays() and not any(pinned) and not call.is_ordered
+            if not (is_free and any(map(self._is_split, results))):
+                return call
+        if self._obstacle(call):
+            return self._handed_over(call)
+        pairs = zip(pinned, call.jaxpr.in_avals, strict=True)
+        given = tuple(now if _is_ours(now) else self._at_rest(aval) for now, aval in pairs)
+        returned = tuple(map(self._at_rest, results))
+        return self._on_mesh(call, {"in_shardings": given, "out_shardings": returned})
+
+    def _transfer(self, array: Any) -> NamedSharding | None:
+        is_taken = self._places_new_arrays() and self._is_split(array)
+        return self._at_rest(array) if is_taken else None
+
+    def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
+        self._has_seen_one = True
+        entry = Entry(rewrite="fsdp", operation="function", detail=detail, reason=reason)
+        self._record.add(name, [entry], [detail] if detail else [])
+
+    def _step_changes(self, call: Call) -> steps.Parameters:
+        jaxpr, name, count = call.jaxpr, call.parameters["name"], self._mesh.size
+        axes, avals = batch.axes(jaxpr, call.arguments), jaxpr.in_avals
+        examples = batch.examples(jaxpr, axes)
+        given = list(map(self._at_rest, avals))
+        state = [aval for index, aval in enumerate(avals) if index not in axes]
+        split = units.size(sum(a.size * a.dtype.itemsize for a in state if self._is_split(a)))
+        changes: steps.Parameters = {"out_shardings": tuple(map(self._at_rest, jaxpr.out_avals))}
+        if examples and examples % count == 0:
+            for index, axis in axes.items():
+                given[index] = self._split_along(axis)
+            gatherer = Gatherer(
+                examples=examples, at_rest=self._at_rest, split_along=self._split_along
+            )
+            changes["jaxpr"], _ = gatherer.edit(jaxpr, [n in axes for n in range(len(avals))])
+            what = f"{name}'s {batch.describe(jaxpr, axes)} and {split} of its state"
+            self._note(name, f"{what} are split over {count} devices")
+        else:
+            why = f"a batch of {examples} does not divide by them" if examples else batch.NO_BATCH
+            self._note(name, f"{split} of {name}'s state is split over {count} devices, but {why}")
+        return changes | {"in_shardings": tuple(given)}
+
+    def withdraws(self, step: Call) -> bool:
+        """Whether it stops placing new arrays now. JAX's caches must then forget how it did."""
+        if self._is_withdrawn or self._useless or self._obstacle(step) != batch.PLACES_ITSELF:
+            return False
+        self._is_withdrawn = True
+        return True
+
+    def step(self, call: Call) -> Call:
+        if obstacle := self._useless or self._obstacle(call):
+            name = call.parameters["name"]
+            self._note(name, reason=f"{name} is not split: {obstacle}")
+            return self._any_call(call)
+        if call.jaxpr not in self._changes:
+            self._changes[call.jaxpr] = self._step_changes(call)
+        return self._on_mesh(call, self._changes[call.jaxpr])
+
+    def install(self) -> list[steps.Undo]:
+        """All but the hook for `step`."""
+        return [
+            dispatch.on_call(self._any_call),
+            dispatch.on_transfer(self._transfer),
+            dispatch.hide_from_types(_is_ours),
+            dispatch.fill_whole(_is_ours),
+        ]
+
+    def finish(self) -> None:
+        if not self._has_seen_one:
+            self._note("", reason=f"no step was split: {batch.NO_STEP}")
