@@ -39,7 +39,8 @@ _edited_before: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Any]] = weakref.WeakK
 @dataclass(frozen=True, kw_only=True)
 class Pass:
     name: str
-    edit: Callable[["Editor", Body, Iterable[Equation]], Iterable[Equation]]
+    edit: Callable[["Editor", Body, Iterable[Equation]], Iterable[Equation]] | None = None
+    finish: Callable[["Editor", Jaxpr], Jaxpr] | None = None  # of the whole, after all levels
     summary: Callable[[Sequence[Entry]], str]  # of its own entries, where it has changed any
     doing: str = "rewriting"  # a function's name follows, if JAX raises on the result
 
@@ -198,7 +199,8 @@ class Editor:
         start = len(self.entries)
         equations: Iterable[Equation] = body.equations
         for each in self.passes:
-            equations = each.edit(self, body, equations)
+            if each.edit:
+                equations = each.edit(self, body, equations)
         edited = []
         for equation in equations:
             if body.is_original(equation) and is_entered(equation):
@@ -212,7 +214,11 @@ class Editor:
         """Of a function whose arguments are all differentiated. The Body is of the original."""
         learned = list(map(jaxprs.is_float, jaxprs.opened(jaxpr).invars))
         body = Body(jaxpr, learned, eager=self.eager)
-        return self._edit(jaxpr, body), body
+        edited = self._edit(jaxpr, body)
+        for each in self.passes:
+            if each.finish:
+                edited = each.finish(self, edited)
+        return edited, body
 
 
 def _same_shape(var: Atom, atom: Atom) -> bool:

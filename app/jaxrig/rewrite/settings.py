@@ -7,9 +7,19 @@ from dataclasses import dataclass
 class Settings:
     passes: tuple[str, ...] = ()  # the names of those that are on
     data_parallel: bool = False
+    fsdp: bool = False
+    min_bytes: float = 0
+    donate: bool = False
+    remat: bool = False
+    recomputed: str | None = None  # a key of remat.POLICIES, once a step has not fitted
+    peak_bytes: int | None = None  # None: the device's pool
     min_flops: float = 0
     tolerance: float | None = None  # None: nothing is measured
     unmeasured: str | None = None  # the reason for that, to show
     exclude: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None  # None: the CPU, where XLA's code stands for cuDNN
     obstacle: str | None = None  # why this GPU can take none of the passes
+
+    @property
+    def splits(self) -> bool:
+        return self.data_parallel or self.fsdp
