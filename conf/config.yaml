@@ -60,6 +60,12 @@ rewrite: # of a script or of your own workload
   bf16: false # set by rewrite=
   flash: false # set by rewrite=
   data_parallel: false # set by rewrite=
+  fsdp: false # set by rewrite=
+  remat: false # set by rewrite=
+  auto: false # set by rewrite=: fsdp, where the script is one process
+  donate: false # give up a script's old state at each step; `best = params` then reads a deleted array
+  min_bytes: 1048576 # under fsdp, an array that is smaller in fp32 is not split
+  peak_gib: null # the memory of a device that remat must fit; default: all that JAX takes of a GPU
   min_flops: 1.0e+8 # a smaller matmul or attention is left as it is; 0 takes all
   tolerance: 0.05 # a matmul stays in fp32 if rounding it moves a later value by more; null: measure nothing
   exclude: [] # patterns of scopes, functions, files or file:line to leave alone

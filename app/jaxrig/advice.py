@@ -15,7 +15,8 @@ REMEDIES = {
     "fp8_lost": "make the model's widths and its tokens per GPU multiples of 16, and leave XLA's "
     "flags for matmuls as they are",
     "cudnn_lost": "see that the model calls its Kernels.attention",
-    "undonated_state": 'donate it: jax.jit(step, donate_argnums=...), or donate="all" in Equinox',
+    "undonated_state": 'donate it: jax.jit(step, donate_argnums=...), or donate="all" in Equinox; '
+    "rewrite.donate=true does that for a script with no edit",
     "repeated_work": "shard the batch over every mesh axis that does not split the weights, with "
     "jax.device_put(batch, NamedSharding(mesh, P(...))), and keep the activations so with "
     "jax.lax.with_sharding_constraint",

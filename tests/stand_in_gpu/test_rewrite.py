@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import stand_in
+from support import ROOT, stand_in
 
 pytestmark = pytest.mark.stand_in
 T4 = "Tesla T4:7.5:15"
@@ -112,3 +112,20 @@ def test_each_attention_is_compared_on_the_gpu_and_the_ranks_agree(cli, gpus):
     assert "raised" not in said
     verdicts = {(cli.folder / f"verdict{rank}").read_text() for rank in range(2)}
     assert verdicts in ({"None"}, {"differs"})
+
+
+def test_auto_splits_a_script_for_one_gpu_and_chooses_as_plan_does(cli, gpus):
+    sizes = "--layers=2 --width=256 --head=64 --vocab=512 --length=256 --rows=8 --steps=2"
+    script = ("--", ROOT / "benchmarks/programs/large_gpt.py", *sizes.split())
+    words = ("rewrite=auto", "rewrite.peak_gib=0.001", "rewrite.tolerance=null")
+    said = cli(*words, "run_dir=out", *script, **gpus(2)).ok().err
+    (arm,) = cli("plan", "--json", "target.gpu=h100", "target.count=2", *words, *script).json()[
+        "arms"
+    ]
+    needs = []
+    for text in (said, arm["rewrites"]["summary"]):
+        assert "of its state are split over 2 devices" in text
+        assert re.search("everything recomputed in 1 block; .* 1 of 1 attention fused", text)
+        needs.append(float(re.search(r"needs (\S+) MiB", text)[1]))
+    assert needs[0] == pytest.approx(needs[1], rel=0.05)
+    assert arm["attention"] == "cudnn"

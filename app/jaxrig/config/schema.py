@@ -268,6 +268,12 @@ class RewriteConfig(Section):
     bf16: bool
     flash: bool
     data_parallel: bool
+    fsdp: bool
+    remat: bool
+    auto: bool
+    donate: bool
+    min_bytes: Number
+    peak_gib: Annotated[Real, Gt(0)] | None
     min_flops: Number
     tolerance: Annotated[Real, Gt(0)] | None
     exclude: Annotated[tuple[str, ...], LIST]

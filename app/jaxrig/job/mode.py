@@ -20,23 +20,23 @@ class Choice:
     cpu_devices: int | None = None  # on the CPU, in place of the default of launch.processes
 
 
-def _for_data_parallel(config: Config, launchers: int) -> Choice:
+def _for_splitting(rewrite: str, config: Config, launchers: int) -> Choice:
     """It splits the batch within one process."""
     asked = config.launch.mode
     if launchers > 1:
         raise UsageError(
-            "rewrite=data_parallel runs a script as one process, "
+            f"rewrite={rewrite} runs a script as one process, "
             f"but this job has {launchers} hosts or tasks",
             remedy="use one task on one host, or leave it out and shard the batch in the script",
         )
     # A run's config file has every key, so only a typed mode is a wish.
     if "launch.mode" in config.typed and asked == "per_gpu":
         raise UsageError(
-            "rewrite=data_parallel runs a script as one process, "
+            f"rewrite={rewrite} runs a script as one process, "
             "but launch.mode=per_gpu starts one for each GPU",
             remedy="leave launch.mode out",
         )
-    why = "one process, for rewrite=data_parallel"
+    why = f"one process, for rewrite={rewrite}"
     return Choice(mode="per_node", automatic=asked == "auto", why=why)
 
 
@@ -63,8 +63,8 @@ def choose(
     config: Config, script: tuple[str, ...], launchers: int, environ: Mapping[str, str]
 ) -> Choice:
     asked = config.launch.mode
-    if script and config.rewrite.data_parallel:
-        return _for_data_parallel(config, launchers)
+    if script and (config.rewrite.fsdp or config.rewrite.data_parallel):
+        return _for_splitting("fsdp" if config.rewrite.fsdp else "data_parallel", config, launchers)
     if asked != "auto":
         return Choice(mode=asked, why=f"launch.mode={asked}")
     if not script:

@@ -1,11 +1,14 @@
 """What `rewrite=` asks of a job's processes, on its GPUs. `run` and `plan` both ask here."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
 from jaxrig.hardware.inventory import abilities
 from jaxrig.rewrite.settings import Settings
+
+_FOR_SCRIPTS = ("data_parallel", "fsdp", "remat", "donate")
 
 
 def _obstacle(config: Config) -> str | None:
@@ -15,21 +18,32 @@ def _obstacle(config: Config) -> str | None:
     return f"{generation} GPUs have no bf16, so the program is left as it is"
 
 
+def _asked(config: Config, switches: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in switches if getattr(config.rewrite, name))
+
+
 def _passes(config: Config) -> tuple[str, ...]:
     """A pass has the name of its switch."""
-    switches = [name for name, value in vars(config.rewrite).items() if value is True]
-    return tuple(name for name in switches if name != "data_parallel")
+    switches = (name for name, value in vars(config.rewrite).items() if value is True)
+    return tuple(name for name in switches if name not in (*_FOR_SCRIPTS, "auto"))
 
 
 def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None) -> Settings | None:
     """None where nothing is to be rewritten. `capability` is None for the CPU."""
-    asked = config.rewrite
-    data_parallel = asked.data_parallel and sizing.kind == "script"
-    if sizing.kind == "builtin" or not (_passes(config) or data_parallel):
+    asked, is_script = config.rewrite, sizing.kind == "script"
+    on = _asked(config, _FOR_SCRIPTS) if is_script else ()
+    if sizing.kind == "builtin" or not (_passes(config) or on):
         return None
+    is_one_process = is_script and config.launch.mode == "per_node"
+    fsdp = "fsdp" in on or (asked.auto and is_one_process and not asked.data_parallel)
     return Settings(
         passes=_passes(config),
-        data_parallel=data_parallel,
+        data_parallel="data_parallel" in on and not fsdp,
+        fsdp=fsdp,
+        min_bytes=asked.min_bytes,
+        donate="donate" in on,
+        remat="remat" in on,
+        peak_bytes=None if asked.peak_gib is None else int(asked.peak_gib * 2**30),
         min_flops=asked.min_flops,
         tolerance=asked.tolerance,
         unmeasured="rewrite.tolerance is null",
@@ -46,13 +60,14 @@ def planned(run: Settings | None) -> Settings | None:
 
 
 def notes(config: Config, sizing: Sizing) -> list[str]:
-    asked, found = config.rewrite, []
+    found = []
     if _passes(config) and sizing.kind == "builtin":
         found.append(
             "rewrite= does nothing to the built-in model, which has precision= and model.attention="
         )
     elif _passes(config) and (obstacle := _obstacle(config)):
         found.append(f"rewrite=: {obstacle}")
-    if asked.data_parallel and sizing.kind != "script":
-        found.append("rewrite=data_parallel is for scripts: a workload has parallel=")
+    if sizing.kind != "script":
+        for name in _asked(config, _FOR_SCRIPTS):
+            found.append(f"rewrite={name} is for scripts: a workload has parallel=")
     return found

@@ -31,7 +31,6 @@ _EXPOSED_SHARE, _EXPOSED_SECONDS = 0.10, 1e-4  # of the step, and at least
 _SMALL_COLLECTIVE_BYTES, _MANY_COLLECTIVES = 4 * MIB, 16
 _LAUNCH_SHARE, _MANY_LAUNCHES = 0.5, 32  # of the step, and at least
 _CUBLAS_MULTIPLE = 8
-NEAR_LIMIT = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ from jaxrig.job import ranks, rewrites
 from jaxrig.job.resolve import Hardware, Job, resolve
 from jaxrig.plan import checks, compiler, rates
 from jaxrig.plan.result import Plan
+from jaxrig.rewrite import peaks
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, say
 from jaxrig.util.versions import jaxlib_version
@@ -235,6 +236,8 @@ def _ways_to_fit(plan: Plan, job: Job, gpu: GpuModel, share: float) -> list[str]
         ways.append(f"++env.{MEMORY_FRACTION}={min(fraction + 0.02, _MOST_FRACTION):.2f}")
     if job.description.ways_to_fit:
         return ways + job.description.ways_to_fit(needed, limit)
+    if job.script and not job.config.rewrite.remat:
+        ways.append("rewrite=auto, which splits and recomputes with no edit")
     if plan["state_bytes"] > needed / 2:
         ways.append("sharding the state over more GPUs")
     if needed - plan["memory_bytes"]["temporaries"] < limit:
@@ -251,8 +254,8 @@ def _add_fit(plan: Plan, job: Job, gpu: GpuModel, fraction: float) -> None:
     needed = _needed_bytes(plan)
     plan["fits"] = needed <= limit
     plan["to_fit"] = [] if plan["fits"] else _ways_to_fit(plan, job, gpu, 1.0)
-    if needed > checks.NEAR_LIMIT * limit:
-        ways = plan["to_fit"] or _ways_to_fit(plan, job, gpu, checks.NEAR_LIMIT)
+    if needed > peaks.NEAR_LIMIT * limit:
+        ways = plan["to_fit"] or _ways_to_fit(plan, job, gpu, peaks.NEAR_LIMIT)
         plan["advice"].append(checks.of_peak(plan, needed, ways))
 
 

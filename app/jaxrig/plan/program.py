@@ -9,6 +9,7 @@ from jaxrig.plan import checks, estimate, hlo, memory, operations
 from jaxrig.plan.compiler import Request
 from jaxrig.plan.rates import Rates
 from jaxrig.plan.traced import Work
+from jaxrig.rewrite import peaks
 from jaxrig.util import paths
 
 
@@ -26,6 +27,13 @@ def _subject(request: Request, work: Work, rewrites: dict[str, Any] | None) -> S
     )
 
 
+def memory_parts(compiled: Any, module: hlo.Module | None) -> dict[str, int]:
+    parts = peaks.parts(compiled)
+    if module:
+        parts["temporaries"] += memory.workspace_bytes(module)
+    return parts
+
+
 def examine(
     compiled: Any,
     request: Request,
@@ -34,17 +42,11 @@ def examine(
     rewrites: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`rewrites` is the content of rewrites.json."""
-    text, totals = compiled.as_text(), compiled.memory_analysis()
+    text = compiled.as_text()
     if request.dump:
         paths.write_text(request.dump, text)
-    parts = {
-        "arguments": totals.argument_size_in_bytes,
-        "results": totals.output_size_in_bytes - totals.alias_size_in_bytes,
-        "temporaries": totals.temp_size_in_bytes,
-    }
     module = hlo.parse(text) if request.gpu else None
-    if module:
-        parts["temporaries"] += memory.workspace_bytes(module)
+    parts = memory_parts(compiled, module)
     facts: dict[str, Any] = {
         "state_bytes": parts["arguments"] + parts["results"],
         "peak_bytes": sum(parts.values()),

@@ -6,8 +6,6 @@ exit handler of the script might save the stand-in state over a real checkpoint.
 """
 
 import contextlib
-import gc
-import math
 import os
 import pickle
 import sys
@@ -17,35 +15,25 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from jaxrig.config import sizing
 from jaxrig.flags.parse import parse
 from jaxrig.hooks import jaxprs, startup
-from jaxrig.plan import compiler, program, traced
+from jaxrig.plan import compiler, hlo, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import script, script_environ
+from jaxrig.rewrite import peaks
 from jaxrig.rewrite.record import one_line
 from jaxrig.util import paths
 from jaxrig.util.errors import UsageError, last_error
 
 if TYPE_CHECKING:
+    from jaxrig.hooks.dispatch import Call
     from jaxrig.hooks.planning import Step, Watch
     from jaxrig.rewrite.passes import Rewrites
 
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 _MOST_NAMES = 12
 _CUDNN_CHECKS = "fused_attention_stablehlo.py"  # JAX's
-
-
-def _held_bytes() -> int:
-    """Of all the arrays that the script holds on the first device."""
-    import jax
-
-    gc.collect()
-    first, sizes = jax.devices()[0], {}
-    for array in jax.live_arrays():
-        if first in array.sharding.device_set:
-            shard = next(each.data for each in array.addressable_shards if each.device == first)
-            sizes[shard.unsafe_buffer_pointer()] = math.prod(shard.shape) * array.dtype.itemsize
-    return sum(sizes.values())
 
 
 def _is_cudnns_refusal(error: BaseException) -> bool:
@@ -61,6 +49,8 @@ class _Planning:
         self.environ = script_environ.watch(request.rank)
         self.watch: Watch | None = None
         self.rewrites: Rewrites | None = None
+        self.tried: tuple[Any, Any] | None = None  # a step's jaxpr, and what it compiled to
+        self.compile_seconds = 0.0
         self.flags = os.environ.get("XLA_FLAGS", "")  # as they stood when JAX started
         self.given, self.fraction = request.rank.origins, ""
         self.timer = threading.Timer(request.config.bench.timeout_seconds, self._timed_out)
@@ -83,6 +73,7 @@ class _Planning:
 
     def _install(self) -> None:
         from jaxrig.hooks import planning
+        from jaxrig.rewrite.fitting import Gauge
         from jaxrig.rewrite.passes import Rewrites
 
         planning.stand_in_devices(self.gpu, self.request.shape.devices, self._freeze)
@@ -92,7 +83,28 @@ class _Planning:
             lambda jaxpr: traced.work(jaxpr).flops,
         )
         if self.request.rewrite:
-            self.rewrites = Rewrites(self.request.rewrite)
+            gauge = Gauge(parts=self._try, pool_bytes=self._pool_bytes)
+            self.rewrites = Rewrites(self.request.rewrite, gauge=gauge)
+
+    def _pool_bytes(self) -> int:
+        return int(float(self.fraction or sizing.MEMORY_FRACTION) * self.gpu.memory_bytes)
+
+    def _compile(self, step: "Step", options: Any) -> Any:
+        """The last try of `rewrite=remat` is the step that is planned."""
+        if options or self.tried is None or self.tried[0] is not step.jaxpr:
+            os.environ["XLA_FLAGS"] = self.flags  # the GPU's compiler has yet to read them
+            start, self.tried = time.perf_counter(), None
+            self.tried = step.jaxpr, step.compile(self.gpu, self.request.shape, options)
+            self.compile_seconds += time.perf_counter() - start
+        return self.tried[1]
+
+    def _try(self, call: "Call") -> dict[str, int] | None:
+        lowering, step = call.lower(), self.watch and self.watch.lowered
+        if not step or step.lowering is not lowering:  # `target.function` names another
+            return None
+        self.timer.cancel()
+        compiled = self._compile(step, None)
+        return program.memory_parts(compiled, hlo.parse(compiled.as_text()))
 
     def _freeze(self) -> None:
         self.environ.freeze()
@@ -117,15 +129,13 @@ class _Planning:
             self._finish({"function": step.name, "error": f"the compiler failed: {reason}"})
 
     def _plan(self, step: "Step", options: Any) -> dict[str, Any]:
-        os.environ["XLA_FLAGS"] = self.flags  # the GPU's compiler has yet to read them
-        start, work = time.perf_counter(), traced.work(step.jaxpr)
-        compiled = step.compile(self.gpu, self.request.shape, options)
+        compiled, work = self._compile(step, options), traced.work(step.jaxpr)
         rewrites = self.rewrites.finish() if self.rewrites else None
         facts = program.examine(compiled, self.request, work, step.device_ids, rewrites)
-        held = max(0, _held_bytes() - facts["memory_bytes"]["arguments"])
+        held = max(0, peaks.held_bytes() - facts["memory_bytes"]["arguments"])
         return facts | {
             "function": step.name,
-            "compile_seconds": time.perf_counter() - start,
+            "compile_seconds": self.compile_seconds,
             "flops_per_step": work.model_flops,
             "rewrites": rewrites,
             "held_bytes": held,
@@ -146,8 +156,8 @@ class _Planning:
         shape, caveats = self.request.shape, []
         if (used := len(step.device_ids)) < shape.devices:
             caveats.append(f"{step.name} runs on {used} of the {shape.devices} GPUs")
-        config = self.request.config
-        might_be_split = not (config.rewrite.data_parallel or config.target.function)
+        config, rewrite = self.request.config, self.request.rewrite
+        might_be_split = not ((rewrite and rewrite.splits) or config.target.function)
         if used == 1 < shape.devices and might_be_split:
             caveats.append(self._of_one_device())
         if shape.hosts > 1:
@@ -162,7 +172,7 @@ class _Planning:
         return caveats
 
     def _of_one_device(self) -> str:
-        remedy = "rewrite=data_parallel uses all of a host's GPUs"
+        remedy = "rewrite=auto or rewrite=data_parallel uses all of a host's GPUs"
         assert self.request.rank
         if self.request.config.launch.mode == "per_node":
             return remedy

@@ -119,7 +119,7 @@ def _run(spec: RankSpec) -> None:
             from jaxrig.rewrite.passes import Rewrites
 
             at_end.append(Rewrites(spec.rewrite, _report_rewrites).finish)
-        splits = spec.rewrite and spec.rewrite.data_parallel
+        splits = spec.rewrite and spec.rewrite.splits
         if not spec.task and spec.devices > 1 and not splits:
             from jaxrig.rank import first_step
 

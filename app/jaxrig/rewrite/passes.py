@@ -10,16 +10,19 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrig.hooks import jaxprs, probes, steps
-from jaxrig.rewrite import bf16, flash, measuring
+from jaxrig.rewrite import bf16, flash, measuring, remat
 from jaxrig.rewrite.body import Body
 from jaxrig.rewrite.data_parallel import Splitter
 from jaxrig.rewrite.editing import Editor, Pass
+from jaxrig.rewrite.fitting import Fitter, Gauge
+from jaxrig.rewrite.fsdp import Sharder
 from jaxrig.rewrite.judging import Judge, Note
 from jaxrig.rewrite.record import Entry, Measured, Record, one_line
 from jaxrig.rewrite.settings import Settings
@@ -116,7 +119,8 @@ def _noting(transformation: Function) -> Function:
 class Rewriter:
     def __init__(self, settings: Settings, record: Record) -> None:
         self.settings, self.record = settings, record
-        self._passes = [each for each in PASSES if each.name in settings.passes]
+        asked = [each for each in PASSES if each.name in settings.passes]
+        self._passes = [] if settings.obstacle else asked
         self._has_seen_one = False
         self._left_alone: set[Any] = set()  # eager gradients, which would be traced at every step
         self._unused_patterns = set(settings.exclude)
@@ -124,10 +128,14 @@ class Rewriter:
         self._eager_counts: dict[_Call, probes.Count] = {}
         self._untold: dict[_Call, Tell] = {}  # functions that wait to be measured
 
+    def recompute(self, what: str) -> None:
+        """In all that is traced from now on."""
+        self.settings = replace(self.settings, recomputed=what)
+        self._passes = list(dict.fromkeys([*self._passes, remat.PASS]))
+
     def _whole(self, reason: str, source: str | None = None) -> Entry:
-        return Entry(
-            rewrite=self._passes[-1].name, operation="function", source=source, reason=reason
-        )
+        name = min(self.settings.passes, default=remat.PASS.name)
+        return Entry(rewrite=name, operation="function", source=source, reason=reason)
 
     def _entries(self, editor: Editor) -> list[Entry]:
         """With each pattern that has excluded nothing, since it may be a slip."""
@@ -215,7 +223,7 @@ class Rewriter:
         self, derive: Derive, function: Function, chosen: Sequence[int], given: Any, has_aux: bool
     ) -> Any:
         """`derive` applies JAX's own transformation to a function, and calls it with `given`."""
-        if _differentiating.value or steps.is_aside():
+        if _differentiating.value or steps.is_aside() or not self._passes:
             return derive(function)
         self._has_seen_one = True
         shapes = tuple(str(getattr(leaf, "shape", "")) for leaf in jax.tree.leaves(given))
@@ -263,7 +271,7 @@ class Rewriter:
         """Returns what puts JAX's own functions back."""
         wrappers = {"grad": self.gradient, "value_and_grad": self.gradient, "vjp": self.vjp}
         wrappers |= dict.fromkeys(_OTHER_DERIVATIVES, _noting)
-        if self.settings.obstacle:
+        if self.settings.obstacle and not self.settings.remat:
             wrappers = {}
         originals = {name: getattr(jax, name) for name in wrappers}
         for name, wrap in wrappers.items():
@@ -280,7 +288,7 @@ class Rewriter:
     def finish(self) -> None:
         for tell in list(self._untold.values()):
             tell(Measured(obstacle="it was traced, and never called"))
-        if not self._has_seen_one:
+        if self.settings.passes and not self._has_seen_one:
             self.record.add("", [self._whole(self.settings.obstacle or _NO_GRADIENT)])
 
 
@@ -288,17 +296,27 @@ class Rewrites:
     """Those of one process, from JAX's import to the end. A rank or a plan makes one."""
 
     def __init__(
-        self, settings: Settings, on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None
+        self,
+        settings: Settings,
+        on_change: Callable[[str, dict[str, Any]], None] = lambda *_: None,
+        gauge: Gauge | None = None,
     ) -> None:
         """The script must not have taken its names from JAX yet."""
         self._record = Record(on_change)
-        self._parts: list[Rewriter | Splitter] = []
-        if settings.passes:
-            self._parts.append(Rewriter(settings, self._record))
+        self._parts: list[Fitter | Rewriter | Splitter] = []
+        rewriter = Rewriter(settings, self._record)
+        if settings.fsdp or settings.remat or settings.donate:
+            sharder = Sharder(self._record, settings.min_bytes) if settings.fsdp else None
+            self._parts.append(Fitter(settings, self._record, rewriter.recompute, sharder, gauge))
+        if settings.passes or settings.remat:
+            self._parts.append(rewriter)
         if settings.data_parallel:
             self._parts.append(Splitter(self._record))
-        for part in self._parts:
-            part.install()
+        self._undos = [part.install() for part in self._parts]
+
+    def remove(self) -> None:
+        for undo in reversed(self._undos):
+            undo()
 
     def finish(self) -> dict[str, Any]:
         """The whole record, which says so too if nothing came to be rewritten."""

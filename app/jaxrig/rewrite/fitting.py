@@ -1,0 +1,133 @@
+"""Make a step fit: split it, donate its state, and recompute as little as the compiler allows.
+
+The step is compiled before its first call. If its peak is too high, it is traced again with more
+recomputed. The program that fits is the one that runs, so a step that fits at once compiles once.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig.hooks import dispatch, steps
+from jaxrig.hooks.dispatch import Call
+from jaxrig.rewrite import batch, peaks, remat
+from jaxrig.rewrite.fsdp import Sharder
+from jaxrig.rewrite.record import Entry, Record
+from jaxrig.rewrite.settings import Settings
+from jaxrig.util import units
+
+
+def _compiled_parts(call: Call) -> dict[str, int] | None:
+    return peaks.parts(call.lower().compile())
+
+
+def _pool_bytes() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gauge:
+    """Of the devices at hand, unless a plan gives one for its own."""
+
+    parts: Callable[[Call], dict[str, int] | None] = _compiled_parts
+    pool_bytes: Callable[[], int | None] = _pool_bytes  # None on the CPU
+
+
+def _donating(call: Call) -> Call:
+    """Floats that come back in their shape. A script often uses a key or a counter again."""
+    jaxpr = call.jaxpr
+    others = {*batch.not_state(jaxpr), *batch.axes(jaxpr, call.arguments)}
+    donated = tuple(
+        own or (index not in others and aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating))
+        for index, (own, aval) in enumerate(
+            zip(call.parameters["donated_invars"], jaxpr.in_avals, strict=True)
+        )
+    )
+    return call._replace(parameters=call.parameters | {"donated_invars": donated})
+
+
+class Fitter:
+    def __init__(
+        self,
+        settings: Settings,
+        record: Record,
+        recompute: Callable[[str], None],
+        sharder: Sharder | None = None,
+        gauge: Gauge | None = None,
+    ) -> None:
+        """`recompute` gets a key of `remat.POLICIES`, for all that is traced from then on."""
+        self._settings, self._record, self._recompute = settings, record, recompute
+        self._sharder, self._gauge = sharder, gauge or Gauge()
+        self._untried = list(remat.POLICIES)
+        self._settled: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_seen_one = False
+
+    def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
+        entry = Entry(rewrite="remat", operation="function", detail=detail, reason=reason)
+        self._record.add(name, [entry], [detail] if detail else [])
+
+    def _ways_out(self, parts: dict[str, int]) -> str:
+        ways = ["a smaller batch", "more GPUs" if self._sharder else "rewrite=auto on more GPUs"]
+        twice = min(parts["arguments"], parts["results"])
+        if not self._settings.donate and twice > (1 - peaks.NEAR_LIMIT) * sum(parts.values()):
+            ways.insert(0, f"rewrite.donate=true, which saves up to {units.size(twice)}")
+        return ", or ".join(ways)
+
+    def _is_final(self, call: Call) -> bool:
+        """If not, more is recomputed from now on."""
+        name, limit = call.parameters["name"], self._settings.peak_bytes or self._gauge.pool_bytes()
+        parts = self._gauge.parts(call) if limit else None
+        if not limit or not parts:
+            why = "its memory has no known limit; rewrite.peak_gib sets one"
+            self._note(name, reason=f"nothing is recomputed in {name}: {why}")
+            return True
+        # Ranks must decide alike, and each may hold other arrays.
+        besides = max(0, peaks.held_bytes() - parts["arguments"]) if jax.process_count() == 1 else 0
+        needed = sum(parts.values()) + besides
+        if needed > peaks.NEAR_LIMIT * limit and self._untried:
+            self._recompute(self._untried.pop(0))
+            return False
+        detail = f"{name} needs {units.size(needed)} of each device's {units.size(limit)}"
+        if needed > limit:
+            detail += f", {units.size(needed - limit)} too much: try {self._ways_out(parts)}"
+        elif len(self._untried) == len(remat.POLICIES):
+            detail += ", with nothing recomputed"
+        self._note(name, detail)
+        return True
+
+    def _adjust(self, call: Call) -> Call | None:
+        traced, self._has_seen_one = call.jaxpr, True
+        if self._settings.donate:
+            call = _donating(call)
+        if self._sharder:
+            if self._sharder.withdraws(call):
+                return None
+            call = self._sharder.step(call)
+        if self._settings.remat and traced not in self._settled:
+            if not self._is_final(call):
+                return None
+            self._settled.add(traced)
+        return call
+
+    def install(self) -> steps.Undo:
+        """Before the Rewriter, which then measures the step as it is split here."""
+        undos = [
+            dispatch.on_step(self._adjust),
+            *(self._sharder.install() if self._sharder else ()),
+        ]
+
+        def undo() -> None:
+            for each in undos:
+                each()
+
+        return undo
+
+    def finish(self) -> None:
+        if self._sharder:
+            self._sharder.finish()
+        if self._settings.remat and not self._has_seen_one:
+            self._note("", reason=f"nothing is recomputed: {batch.NO_STEP}")

@@ -1,0 +1,6 @@
+# All of fast and remat, and fsdp unless the script is written for ranks or shards itself. It never
+# donates.
+bf16: true
+flash: true
+remat: true
+auto: true
