@@ -49,7 +49,7 @@ no_services := not docker and not scheduler
 
 .PHONY: help run export env doctor bench plan tune explain gpu-report bundle docs \
 	benchmark-recipes benchmark-rewrite benchmark-fine-tuning benchmark-calibration benchmark-peer \
-	test test-quick test-slow test-gpu test-docker test-schedulers lint
+	benchmark-fitting test test-quick test-slow test-gpu test-docker test-schedulers lint
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-22s %s\n", $$1, $$2}' Makefile
@@ -70,6 +70,9 @@ benchmark-recipes: $(base) $(cuda) ## estimate xla=auto against the published re
 
 benchmark-rewrite: $(base) $(cuda) ## estimate what rewrite=fast gains on three programs
 	@$(VENV)/bin/python benchmarks/rewrite.py $(value ARGS)
+
+benchmark-fitting: $(base) $(cuda) ## estimate rewrite=auto on a script that outgrows one GPU
+	@$(VENV)/bin/python benchmarks/fitting.py $(value ARGS)
 
 benchmark-fine-tuning: $(base) $(cuda) ## estimate LoRA on one GPU; ARGS=--part=preparing times the data
 	@$(VENV)/bin/python benchmarks/fine_tuning.py $(value ARGS)
