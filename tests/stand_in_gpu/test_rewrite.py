@@ -84,7 +84,7 @@ def test_sharded_attention(cli, gpus):
     ("kind", "said"),
     [
         (T4, "nothing was changed; turing GPUs have no bf16, so the program is left as it is"),
-        ("NVIDIA A100-SXM4-80GB:8.0:80", "1 attention left: it needs heads of width 256"),
+        ("NVIDIA A100-SXM4-80GB:8.0:80", "3 matmuls in bf16; 1 attention left: it needs heads"),
     ],
 )
 def test_a_gpu_gets_only_what_it_has(cli, gpus, kind, said):
