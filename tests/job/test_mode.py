@@ -4,6 +4,7 @@ import pytest
 
 from jaxrig.config.arms import Arm
 from jaxrig.config.overrides import parse
+from jaxrig.job import rewrites
 from jaxrig.plan import planner
 from jaxrig.util.errors import UsageError
 from support import H100, RANKS, stand_in
@@ -92,6 +93,21 @@ def test_a_plan_chooses_as_a_run_does(tmp_path):
     assert (mode(ONE_DEVICE, 8), mode(PRINTS_ITS_RANK, 16)) == ("per_node", "per_gpu")
     with pytest.raises(UsageError, match="2 hosts"):
         mode(ONE_DEVICE, 16)
+
+
+def test_auto_splits_only_a_script_that_is_one_process(tmp_path):
+    def is_split(rewrite, code, count=8):
+        (tmp_path / "job.py").write_text(code)
+        words = [f"rewrite={rewrite}", "target.gpu=h100", f"target.count={count}", "xla=none"]
+        job = planner.job_of(Arm("", parse(words)), {}, [str(tmp_path / "job.py")])
+        return rewrites.settings(job.config, job.sizing, job.capability).fsdp
+
+    assert is_split("auto", ONE_DEVICE)
+    assert is_split("fsdp", PRINTS_ITS_RANK)
+    assert not is_split("auto", PRINTS_ITS_RANK)
+    assert not is_split("[auto,data_parallel]", ONE_DEVICE)
+    with pytest.raises(UsageError, match="rewrite=fsdp runs a script as one process"):
+        is_split("fsdp", ONE_DEVICE, count=16)
 
 
 @pytest.mark.compiler
