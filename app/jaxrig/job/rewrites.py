@@ -69,5 +69,5 @@ def notes(config: Config, sizing: Sizing) -> list[str]:
         found.append(f"rewrite=: {obstacle}")
     if sizing.kind != "script":
         for name in _asked(config, _FOR_SCRIPTS):
-            found.append(f"rewrite={name} is for scripts: a workload has parallel=")
+            found.append(f"rewrite.{name} is for scripts: a workload has parallel=")
     return found
