@@ -268,7 +268,10 @@ print("loss", float(loss))
 
 
 def losses(result):
-    return [float(loss) for loss in re.findall(r"loss (\S+)", result.out)]
+    """From the script's own lines. On a busy host, a profile's advice speaks of the loss too."""
+    printed = re.findall(r"(?m)^(?:\[rank \d+\] )?loss (\S+)$", result.out)
+    assert printed
+    return [float(loss) for loss in printed]
 
 
 @pytest.mark.ranks
