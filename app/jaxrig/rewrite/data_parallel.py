@@ -22,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.hooks import steps
 from jaxrig.rewrite import batch
-from jaxrig.rewrite.record import Entry, Record, one_line
+from jaxrig.rewrite.record import Record, one_line
 
 _AXIS = "batch"
 _REPLICATED = "_jaxrig_replicated"  # an attribute of the script's array
@@ -94,8 +94,7 @@ class Splitter:
 
     def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
         self._has_seen_one = True
-        entry = Entry(rewrite="data_parallel", operation="function", detail=detail, reason=reason)
-        self._record.add(name, [entry], [detail] if detail else [])
+        self._record.add_whole("data_parallel", name, detail, reason)
 
     def _leave(self, name: str, why: str) -> None:
         self._note(name, reason=f"{name} is not split: {why}")

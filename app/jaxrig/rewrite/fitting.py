@@ -16,7 +16,7 @@ from jaxrig.hooks import dispatch, steps
 from jaxrig.hooks.dispatch import Call
 from jaxrig.rewrite import batch, peaks, remat
 from jaxrig.rewrite.fsdp import Sharder
-from jaxrig.rewrite.record import Entry, Record
+from jaxrig.rewrite.record import Record
 from jaxrig.rewrite.settings import Settings
 from jaxrig.util import units
 
@@ -67,8 +67,7 @@ class Fitter:
         self._has_seen_one = False
 
     def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
-        entry = Entry(rewrite="remat", operation="function", detail=detail, reason=reason)
-        self._record.add(name, [entry], [detail] if detail else [])
+        self._record.add_whole("remat", name, detail, reason)
 
     def _ways_out(self, parts: dict[str, int]) -> str:
         ways = ["a smaller batch", "more GPUs" if self._sharder else "rewrite=auto on more GPUs"]

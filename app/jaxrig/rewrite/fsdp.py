@@ -18,7 +18,7 @@ from jaxrig.hooks import dispatch, steps
 from jaxrig.hooks.dispatch import Call
 from jaxrig.rewrite import batch
 from jaxrig.rewrite.gathering import Gatherer
-from jaxrig.rewrite.record import Entry, Record
+from jaxrig.rewrite.record import Record
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError
 
@@ -155,8 +155,7 @@ class Sharder:
 
     def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
         self._has_seen_one = True
-        entry = Entry(rewrite="fsdp", operation="function", detail=detail, reason=reason)
-        self._record.add(name, [entry], [detail] if detail else [])
+        self._record.add_whole("fsdp", name, detail, reason)
 
     def _step_changes(self, call: Call) -> steps.Parameters:
         jaxpr, name, count = call.jaxpr, call.parameters["name"], self._mesh.size

@@ -115,6 +115,11 @@ class Record:
             self._listings[key] = listing
             self._on_change(line, self.to_json())
 
+    def add_whole(self, rewrite: str, function: str, detail: str, reason: str | None) -> None:
+        """What was done to all of a function, or why it was left."""
+        entry = Entry(rewrite=rewrite, operation="function", detail=detail, reason=reason)
+        self.add(function, [entry], [detail] if detail else [])
+
     def withdraw(self, function: str, detail: str) -> None:
         """Of a change that was listed ahead of its compile, and failed there."""
         self._listings = {
