@@ -43,12 +43,6 @@ class Call(NamedTuple):
         )
 
 
-def _patch(owner: Any, name: str, replacement: Any) -> steps.Undo:
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    return lambda: setattr(owner, name, original)
-
-
 def on_step(adjust: Callable[[Call], Call | None]) -> steps.Undo:
     """When a step has been traced, for a call or for `.lower()`. None has it traced again."""
     infer = pjit._infer_params
@@ -69,7 +63,7 @@ def on_step(adjust: Callable[[Call], Call | None]) -> steps.Undo:
             return inferring(*given)
         return traced._replace(params=call.parameters), list(call.arguments)
 
-    return _patch(pjit, "_infer_params", inferring)
+    return steps.patch(pjit, "_infer_params", inferring)
 
 
 def on_call(adjust: Callable[[Call], Call]) -> steps.Undo:
@@ -82,7 +76,7 @@ def on_call(adjust: Callable[[Call], Call]) -> steps.Undo:
             call = adjust(call)
         return run(*call.arguments, **call.parameters)
 
-    return _patch(pjit, "_pjit_call_impl_python", running)
+    return steps.patch(pjit, "_pjit_call_impl_python", running)
 
 
 def on_transfer(place: Callable[[Any], Any]) -> steps.Undo:
@@ -97,7 +91,7 @@ def on_transfer(place: Callable[[Any], Any]) -> steps.Undo:
         ]
         return put(*arrays, devices=chosen, **more)
 
-    return _patch(dispatch, "_batched_device_put_impl", putting)
+    return steps.patch(dispatch, "_batched_device_put_impl", putting)
 
 
 def hide_from_types(is_hidden: Callable[[Any], bool]) -> steps.Undo:
@@ -108,7 +102,7 @@ def hide_from_types(is_hidden: Callable[[Any], bool]) -> steps.Undo:
     def updating(aval: Any, sharding: Any, *more: Any, **named: Any) -> Any:
         return update(aval, None if is_hidden(sharding) else sharding, *more, **named)
 
-    return _patch(core, "update_aval_with_sharding", updating)
+    return steps.patch(core, "update_aval_with_sharding", updating)
 
 
 def fill_whole(is_ours: Callable[[Any], bool]) -> steps.Undo:
@@ -118,4 +112,4 @@ def fill_whole(is_ours: Callable[[Any], bool]) -> steps.Undo:
     def filling(*arguments: Any, sharding: Any = None, **named: Any) -> Any:
         return full(*arguments, sharding=None if is_ours(sharding) else sharding, **named)
 
-    return _patch(lax, "full", filling)
+    return steps.patch(lax, "full", filling)

@@ -305,14 +305,12 @@ def watch(look: Look) -> steps.Undo:
         (stages.Compiled, "__call__", calling),
         *((jax.lax, name, retrying(getattr(jax.lax, name))) for name in _LOOPS),
     ]
-    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in patches]
     _after_each_call(counting)
-    for owner, name, patch in patches:
-        setattr(owner, name, patch)
+    undos = [steps.patch(*each) for each in patches]
 
     def undo() -> None:
-        for owner, name, original in originals:
-            setattr(owner, name, original)
+        for each in undos:
+            each()
         _after_each_call(None)
 
     return undo

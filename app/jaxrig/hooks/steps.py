@@ -27,6 +27,12 @@ Parameters = dict[str, Any]  # of JAX's jit primitive: jaxpr, name, in_shardings
 Undo = Callable[[], None]
 
 
+def patch(owner: Any, name: str, replacement: Any) -> Undo:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    return lambda: setattr(owner, name, original)
+
+
 class _Work(threading.local):
     is_own = False
 
@@ -107,8 +113,7 @@ def on_lowering(see: Callable[[str, jaxprs.Jaxpr, Callable[..., Any]], Any]) -> 
         this = partial(lower, jaxpr, api, name, *more, **named)
         return this() if is_aside() else see(name, jaxpr, this)
 
-    pxla.lower_sharding_computation = lowering
-    return lambda: setattr(pxla, "lower_sharding_computation", lower)
+    return patch(pxla, "lower_sharding_computation", lowering)
 
 
 def watch_first_step(tell: Callable[[str, int], None]) -> Undo:
@@ -136,8 +141,7 @@ def intercept(take: Callable[[Sequence[Any], Parameters], list[Any] | None]) -> 
             return call(*arguments, **parameters)
         return results, None, None, []  # with no executable to cache, the next call comes here too
 
-    pjit._pjit_call_impl_python = intercepting
-    return lambda: setattr(pjit, "_pjit_call_impl_python", call)
+    return patch(pjit, "_pjit_call_impl_python", intercepting)
 
 
 def run(arguments: Sequence[Any], parameters: Parameters) -> list[Any]:
