@@ -78,8 +78,9 @@ class Gatherer:
         at_rest = self.at_rest(operands[weight].aval)
         if at_rest.is_fully_replicated or not isinstance(operands[weight], Var):
             return [equation]
+        whole = self.split_along(None)
         # A cast is held on the shards, or XLA would gather fp32 and cast afterwards.
-        shardings = [at_rest] * (operands[weight] in cast) + [self.split_along(None)]
+        shardings = [at_rest, whole] if operands[weight] in cast else [whole]
         before = []
         for sharding in shardings:
             before.append(_constrained(operands[weight], sharding, equation))
@@ -90,9 +91,8 @@ class Gatherer:
         ]
         if not axes:
             return [*before, equation.replace(invars=operands)]
-        product, split = (
-            Var(result.aval),
-            self.split_along(min(axes, key=lambda axis: shape[axis] != self.examples)),
-        )
+        exact = [axis for axis in axes if shape[axis] == self.examples]
+        split = self.split_along((exact or axes)[0])
+        product = Var(result.aval)
         itself = equation.replace(invars=operands, outvars=[product])
         return [*before, itself, _constrained(product, split, equation, result)]
