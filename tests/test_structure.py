@@ -5,8 +5,8 @@ import graphlib
 
 from support import ROOT
 
-ORDER = """util migrations report hardware config flags cluster hooks rewrite rank data
-train llama workload job launch advice plan trace bench commands cli __main__""".split()  # noqa: SIM905
+ORDER = """util migrations report hardware config flags cluster hooks fp8 rewrite rank
+data train llama workload job launch advice plan trace bench commands cli __main__""".split()  # noqa: SIM905
 SOURCE = ROOT / "app/jaxrig"
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts): path

@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jaxrig.llama import fp8, layers
+from jaxrig import fp8
+from jaxrig.llama import layers
 from jaxrig.train import actions, protocol
 from jaxrig.workload.transformer import Transformer
 from support import ROOT, SMALL

@@ -118,7 +118,8 @@ def test_no_choice_layout_or_generation_loses_fp8_or_cudnn(cli, words):
 
 def test_plan_says_when_fp8_or_cudnn_is_lost(cli):
     code = """
-        from jaxrig.llama import fp8, kernels
+        from jaxrig import fp8
+        from jaxrig.llama import kernels
         from jaxrig.workload.transformer import Transformer
         fp8.dequantize = lambda x8, scale, dtype: abs(x8.astype(dtype)) * scale.astype(dtype)
         kernels._flash_attention = kernels._unfused_attention

@@ -221,7 +221,7 @@ def test_the_three_notations_of_a_group_agree(sizes, data):
     [
         ("/venv/site-packages/flax/linear.py", "train.py:3"),
         ("/jaxrig/.venv/site-packages/flax/linear.py", "train.py:3"),
-        ("/venv/site-packages/jaxrig/llama/fp8.py", "fp8.py:7"),  # which `fp8_lost` looks for
+        ("/venv/site-packages/jaxrig/fp8.py", "fp8.py:7"),  # which `fp8_lost` looks for
     ],
 )
 def test_a_librarys_line_is_told_by_its_callers_but_not_jaxrigs_own(file, source):

@@ -21,10 +21,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrig import fp8
 from jaxrig.config import layout
 from jaxrig.config.schema import BATCH_AXES, COMPUTE_PRECISIONS, PRECISIONS, Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import fp8, kernels, memory, sharding
+from jaxrig.llama import kernels, memory, sharding
 from jaxrig.llama.kernels import Kernel
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
 from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes, stacked

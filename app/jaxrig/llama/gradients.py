@@ -13,9 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrig import fp8
 from jaxrig.config.schema import Config
 from jaxrig.data.batch import Batch
-from jaxrig.llama import fp8, lora, memory
+from jaxrig.llama import lora, memory
 from jaxrig.llama.forward import DTYPES, Forward
 from jaxrig.llama.sharding import (
     SCALE,

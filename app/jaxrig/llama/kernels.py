@@ -17,10 +17,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.lax import optimization_barrier
 
+from jaxrig import fp8
 from jaxrig.config.schema import Config
 from jaxrig.hardware import cudnn
 from jaxrig.hooks import cudnn_call
-from jaxrig.llama import fp8
 
 _MASKED = -1e30
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrig.llama import fp8
+from jaxrig import fp8
 from jaxrig.llama.config import ModelConfig, RopeScaling
 from jaxrig.llama.kernels import Kernel, Kernels
 

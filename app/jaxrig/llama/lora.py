@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig import fp8
 from jaxrig.config.schema import Config
-from jaxrig.llama import fp8
 from jaxrig.llama.config import adapters
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.pretrained import Lazy

@@ -20,8 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from jaxrig import fp8
 from jaxrig.config.schema import BATCH_AXES, Config
-from jaxrig.llama import fp8
 from jaxrig.llama.config import Parameter, adapters, parameters
 from jaxrig.llama.kernels import Kernel
 
