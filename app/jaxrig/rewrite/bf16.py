@@ -7,6 +7,8 @@ lowering rule could not tell these from the products that must be exact, such as
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +20,23 @@ from jaxrig.rewrite import record
 from jaxrig.rewrite.body import Body, is_solver
 from jaxrig.rewrite.editing import Editor, Pass, is_entered
 
-BF16_BITS = {"exponent_bits": 8, "mantissa_bits": 7}
+_BITS = {"exponent_bits": 8, "mantissa_bits": 7}
 _SIXTEEN_BITS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _LAYOUTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "sharding_constraint")
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 # What turns a small relative error in its argument into a large one.
 _PERIODIC = ("sin", "cos", "tan")
 _FEEDS_ANGLE, _FEEDS_SOLVER = "its result is an angle", "its result goes into a linear solve"
+
+
+def short(x: Any) -> Any:
+    """An fp32 array with the digits that bf16 keeps."""
+    x = jnp.asarray(x)
+    return jax.lax.reduce_precision(x, **_BITS) if x.dtype == jnp.float32 else x
+
+
+def rounded(equation: Equation, *operands: Any) -> Any:
+    return short(equation.primitive.bind(*map(short, operands), **equation.params))
 
 
 def _needing_precision(body: Body) -> dict[Var, str]:
@@ -82,7 +94,7 @@ def _obstacle(
     return sensitive.get(equation.outvars[0])
 
 
-def _cast(atom: Atom, result: Atom, place: Equation, on_cpu: bool) -> list[Equation]:
+def cast(atom: Atom, result: Atom, place: Equation, on_cpu: bool) -> list[Equation]:
     """XLA:CPU may skip a cast's rounding. It never skips reduce_precision, nor its gradient."""
 
     def convert(source: Atom, target: Atom) -> Equation:
@@ -90,7 +102,7 @@ def _cast(atom: Atom, result: Atom, place: Equation, on_cpu: bool) -> list[Equat
         return place.replace([source], [target], jax.lax.convert_element_type_p, params)
 
     def shorten(source: Atom, target: Atom) -> Equation:
-        return place.replace([source], [target], jax.lax.reduce_precision_p, BF16_BITS)
+        return place.replace([source], [target], jax.lax.reduce_precision_p, _BITS)
 
     if not on_cpu:
         return [convert(atom, result)]
@@ -101,24 +113,25 @@ def _cast(atom: Atom, result: Atom, place: Equation, on_cpu: bool) -> list[Equat
     return [convert(atom, between), shorten(between, result)]
 
 
-def _lowered(equation: Equation, on_cpu: bool) -> list[Equation]:
-    def narrow(atom: Atom) -> Var:
-        return Var(atom.aval.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
+def narrow(atom: Atom) -> Var:
+    return Var(atom.aval.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
 
+
+def _lowered(equation: Equation, on_cpu: bool) -> list[Equation]:
     before, operands = [], []
     for atom in equation.invars:
         if atom.aval.dtype == jnp.bfloat16:
             operands.append(atom)
         else:
             operands.append(narrow(atom))
-            before += _cast(atom, operands[-1], equation, on_cpu)
+            before += cast(atom, operands[-1], equation, on_cpu)
     (result,) = equation.outvars
     params = equation.params | {"preferred_element_type": jnp.dtype(jnp.bfloat16)}
     if result.aval.dtype == jnp.bfloat16:
         return [*before, equation.replace(invars=operands, params=params)]
     product = narrow(result)
     itself = equation.replace(invars=operands, outvars=[product], params=params)
-    return [*before, itself, *_cast(product, result, equation, on_cpu)]
+    return [*before, itself, *cast(product, result, equation, on_cpu)]
 
 
 def _note_those_inside(editor: Editor, body: Body, equation: Equation) -> None:
@@ -144,13 +157,15 @@ def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator
             exclusion, error = editor.exclusion(body, equation), None
             reason = _obstacle(editor, body, equation, sensitive) or exclusion
             if reason is None:
-                reason, error = editor.kept(body, equation), editor.error(body, equation)
+                reason, error = editor.kept(body, equation), editor.error(body.site(equation))
             fields = {"operation": operation, "reason": reason, "error": error}
             editor.note(body.enclosing, equation, rewrite="bf16", **fields)
             if reason:
                 yield equation
             else:
-                editor.rounds(body, equation)
+                editor.rounds(
+                    body, body.site(equation), equation, rounded=partial(rounded, equation)
+                )
                 yield from _lowered(equation, on_cpu=editor.settings.capability is None)
 
 

@@ -48,6 +48,15 @@ class Site(NamedTuple):
     axes: str
     states_precision: bool
     depth: int
+    part: str = "bf16"  # the pass that rounds it, or what follows it
+
+
+class Level(NamedTuple):
+    """A Body's equations. It does not keep their jaxpr alive, so a cache by that may hold it."""
+
+    jaxpr_id: int
+    equations: list[Equation]
+    results: list[Atom]
 
 
 def _is_jaxs_own(jit: Equation) -> bool:
@@ -148,6 +157,7 @@ class Body:
         self.outer, self.enclosing = outer or {}, tuple(enclosing)
         equations, self.results = _flat(inner.eqns, inner.outvars, eager)
         self.equations = jaxprs.alive(equations, self.results)
+        self.level = Level(id(inner), self.equations, self.results)
         self.values = {var: x for var, x in jaxprs.constants(jaxpr).items() if _is_known(x)}
         self.position = {id(equation): index for index, equation in enumerate(self.equations)}
         self._makers: dict[Var, Equation] = {}
@@ -181,10 +191,10 @@ class Body:
         inputs = jaxprs.variables(equation.invars)
         return max((self._depths.get(var, 0) for var in inputs), default=0)
 
-    def site(self, product: Equation) -> Site:
+    def site(self, product: Equation, part: str = "bf16") -> Site:
         shapes = tuple(atom.aval.shape for atom in product.invars)
         axes = str(product.params["dimension_numbers"])
-        return Site(shapes, axes, jaxprs.states_precision(product), self._depth(product))
+        return Site(shapes, axes, jaxprs.states_precision(product), self._depth(product), part)
 
     @cached_property
     def learned_sites(self) -> set[Site]:

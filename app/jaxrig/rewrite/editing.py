@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxrig.hooks import jaxprs
 from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
-from jaxrig.rewrite.body import Body, Known, Outer, Site, is_solver
+from jaxrig.rewrite.body import Body, Known, Level, Outer, Site, is_solver
 from jaxrig.rewrite.record import Entry, would_be_off
 from jaxrig.rewrite.settings import Settings
 
@@ -45,10 +45,17 @@ class Pass:
     doing: str = "rewriting"  # a function's name follows, if JAX raises on the result
 
 
-class Rounding(NamedTuple):
-    site: Site
-    of_result: bool  # as well as of the operands
-    source: str | None
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """What a pass does to one of the script's equations, in fp32 arrays, for `measuring`."""
+
+    site: Site  # all of one site are taken or left together
+    level: Level
+    equation: Equation
+    rounded: Callable[..., Any]  # its result
+    # Where a stretch of equations ends in it: their inputs, and their result as it was.
+    inputs: Sequence[Atom] | None = None
+    exact: Callable[..., Any] | None = None
 
 
 def _runs_of(path: str) -> set[str]:
@@ -132,21 +139,18 @@ class Editor:
             return True
         return jaxprs.products(product) > 1 and all(map(body.is_data, product.invars))
 
-    def error(self, body: Body, *products: Equation) -> float | None:
+    def error(self, *sites: Site) -> float | None:
         """The largest that has been measured past the tolerance."""
-        sites = [site for site in map(body.site, products) if site in self._errors]
-        return max((self._errors[site] for site in sites), default=None)
+        return max((self._errors[site] for site in sites if site in self._errors), default=None)
 
     def kept(self, body: Body, *products: Equation) -> str | None:
         """The reason, if one of them must stay in fp32."""
-        error = self.error(body, *products)
+        error = self.error(*map(body.site, products))
         return None if error is None else f"in bf16 it {would_be_off(error)}"
 
-    def rounds(self, body: Body, *products: Equation, fused: bool = False) -> None:
-        """Have them measured. Of a fused attention's two, the first has its result in fp32."""
-        for index, product in enumerate(products):
-            of_result = not fused or index > 0
-            self.roundings.append(Rounding(body.site(product), of_result, jaxprs.source(product)))
+    def rounds(self, body: Body, site: Site, equation: Equation, **how: Any) -> None:
+        """Have it measured."""
+        self.roundings.append(Rounding(site=site, level=body.level, equation=equation, **how))
 
     def exclusion(self, body: Body, *equations: Equation) -> str | None:
         for equation in equations:

@@ -15,11 +15,13 @@ import jax.numpy as jnp
 from jaxrig.hardware import cudnn
 from jaxrig.hooks import cudnn_call, jaxprs
 from jaxrig.hooks.jaxprs import Equation
-from jaxrig.rewrite import comparison, fused, matching, record
+from jaxrig.rewrite import bf16, comparison, fused, matching, record
 from jaxrig.rewrite.attention import WIDTH, Attention, Candidate, Mismatch, candidates
 from jaxrig.rewrite.body import Body
 from jaxrig.rewrite.editing import Editor, Pass
-from jaxrig.rewrite.fused import Form
+from jaxrig.rewrite.fused import Form, Kernel
+
+_MOST_MEASURED_SCORES = 2**26
 
 
 def _kernel(dtype: Any, on_gpu: bool, form: Form, *qkv: jax.Array, **options: Any) -> jax.Array:
@@ -34,6 +36,26 @@ def _kernel(dtype: Any, on_gpu: bool, form: Form, *qkv: jax.Array, **options: An
     how: Any = "cudnn" if on_gpu else "xla"
     with cudnn_call.fixed_bias(not form.learned):
         return rounded(jax.nn.dot_product_attention(q, k, v, implementation=how, **options))
+
+
+def _for_measuring(rounds: bool, *qkv: jax.Array, **options: Any) -> jax.Array:
+    """Large scores are made a head at a time: the step may fit only because it has none."""
+    short = bf16.short if rounds else jnp.asarray
+    q, k, v = (short(x).astype(jnp.float32) for x in qkv)
+    if "bias" in options:
+        options["bias"] = short(options["bias"]).astype(jnp.float32)
+    rows, queries, heads, _ = q.shape
+    if rows * heads * queries * k.shape[1] <= _MOST_MEASURED_SCORES:
+        return short(jax.nn.dot_product_attention(q, k, v, **options))
+
+    def one(head: jax.Array) -> jax.Array:
+        def own(x: jax.Array, axis: int) -> jax.Array:
+            return jax.lax.dynamic_index_in_dim(x, head * x.shape[axis] // heads, axis)
+
+        by_head = {name: own(options[name], 1) for name in ("bias", "mask") if name in options}
+        return jax.nn.dot_product_attention(own(q, 2), own(k, 2), own(v, 2), **options | by_head)
+
+    return short(jnp.moveaxis(jax.lax.map(one, jnp.arange(heads))[..., 0, :], 0, 2))
 
 
 def _check_matmuls(editor: Editor, body: Body, candidate: Candidate) -> None:
@@ -70,14 +92,19 @@ def _check_support(attention: Attention, form: Form, capability: tuple[int, int]
         raise Mismatch("a learned bias that differs between the examples")
 
 
-def _with_shardings_left_to_xla(function: Any, of_result: jax.NamedSharding) -> Any:
+def _replacement(attention: Attention, form: Form, kernel: Kernel) -> Any:
     """cuDNN's call drops an explicit sharding from its type, and JAX refuses to slice a mask along
     an axis that has one. So only the result keeps the script's."""
-    if not of_result.mesh.explicit_axes:
-        return function
-    return jax.sharding.auto_axes(
-        function, axes=of_result.mesh.explicit_axes, out_sharding=of_result
-    )
+    wanted = attention.equations[-1].outvars[0].aval
+
+    def replacement(*inputs: jax.Array) -> jax.Array:
+        result = fused.replacement(attention, form, kernel, *attention.apart(inputs))
+        return result.reshape(wanted.shape).astype(wanted.dtype)
+
+    explicit = wanted.sharding.mesh.explicit_axes
+    if not explicit:
+        return replacement
+    return jax.sharding.auto_axes(replacement, axes=explicit, out_sharding=wanted.sharding)
 
 
 def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equation], Form]:
@@ -104,13 +131,17 @@ def _fuse(editor: Editor, body: Body, candidate: Candidate) -> tuple[list[Equati
     if settings.capability and settings.tolerance is not None:
         comparison.check_kernel(body, known, attention, form, kernel)
 
-    def replacement(*inputs: jax.Array) -> jax.Array:
-        result = fused.replacement(attention, form, kernel, *attention.apart(inputs))
-        return result.reshape(second.outvars[0].aval.shape).astype(second.outvars[0].aval.dtype)
-
-    function = _with_shardings_left_to_xla(replacement, second.outvars[0].aval.sharding)
-    jaxpr = jaxprs.traced(function, attention.inputs, second, body.enclosing)
-    editor.rounds(body, candidate.first, candidate.second, fused=True)
+    jaxpr = jaxprs.traced(
+        _replacement(attention, form, kernel), attention.inputs, second, body.enclosing
+    )
+    editor.rounds(
+        body,
+        body.site(candidate.first),
+        second,
+        inputs=attention.inputs,
+        exact=_replacement(attention, form, partial(_for_measuring, False)),
+        rounded=_replacement(attention, form, partial(_for_measuring, True)),
+    )
     return jaxprs.in_place_of(second, jaxpr, attention.inputs), form
 
 

@@ -57,14 +57,13 @@ class Note:
     judge: "Judge"
     function: Function
     tell: Callable[[Measured], None]
-    sources: dict[Site, str | None]
 
     def look_eagerly(self, inputs: Sequence[Any], mapped: tuple[probes.Mapped, ...]) -> None:
         def walk(walked: Walk, arguments: Sequence[Any]) -> None:
             walked.probe(self.function, arguments, mapped)
 
         def program() -> _Program:
-            return _Program(list(self.function.rounds_result), walk, inputs, [None] * len(inputs))
+            return _Program(list(self.function.sites), walk, inputs, [None] * len(inputs))
 
         self.judge.measure([self], program, inputs)
 
@@ -74,9 +73,9 @@ class Note:
     def outdated(self) -> str | None:
         if self.function.eager:  # whoever placed it sees to that
             return None
-        for site in self.function.rounds_result:
+        for site, equation in self.function.sites.items():
             if site in self.judge.kept:
-                return f"in bf16, {self.sources[site]} {would_be_off(self.judge.kept[site])}"
+                return f"rounded, {jaxprs.source(equation)} {would_be_off(self.judge.kept[site])}"
         return None
 
 
@@ -117,7 +116,7 @@ class Judge:
         except Exception as error:  # the script works without it
             self.latest = Measured(obstacle=f"measuring raised {one_line(error)}")
         for note in notes:
-            if self.kept.keys().isdisjoint(note.function.rounds_result):
+            if self.kept.keys().isdisjoint(note.function.sites):
                 note.confirm()
 
     def look(self, jaxpr: jaxprs.Jaxpr, arguments: Sequence[Any], shardings: Sequence[Any]) -> None:
@@ -129,7 +128,7 @@ class Judge:
 
         def program() -> _Program:
             if jaxpr not in self._programs:
-                sites = dict.fromkeys(s for note in notes for s in note.function.rounds_result)
+                sites = dict.fromkeys(s for note in notes for s in note.function.sites)
                 self._programs[jaxpr] = _Program(list(sites), walk, arguments, shardings)
             return self._programs[jaxpr]
 

@@ -5,11 +5,13 @@ rounded twin, as far as the next such matmuls. Those start from exact operands a
 of a deep network do not add up, and a large one names its cause. Only what the loss depends on is
 looked at: an accuracy that is merely printed may flip freely.
 
-Which matmuls are rounded is an argument of the program, so one compile serves every question.
+Each pass says how it rounds. Which of its roundings apply is an argument of the program, so one
+compile serves every question.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +21,8 @@ from jax.sharding import PartitionSpec
 
 from jaxrig.hooks import jaxprs, probes
 from jaxrig.hooks.jaxprs import Atom, Equation, Jaxpr
-from jaxrig.rewrite.bf16 import BF16_BITS
-from jaxrig.rewrite.body import IDENTITIES, Body, Site
-from jaxrig.rewrite.editing import is_entered
+from jaxrig.rewrite.body import IDENTITIES, Level, Site
+from jaxrig.rewrite.editing import Rounding
 
 _FILL = 1e4  # a mask's fill is this large, and would hide the other values in a norm
 _INLINED = ("jit", "checkpoint", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
@@ -53,15 +54,26 @@ class Value(NamedTuple):
 class Function:
     """One that is differentiated, as it was before any pass."""
 
-    body: Body
+    level: Level
     inputs: Sequence[Atom]
     losses: Sequence[Atom]  # the results that have a gradient
-    rounds_result: Mapping[Site, bool]  # of each matmul whose operands are rounded
+    roundings: Sequence[Rounding]
     eager: bool
 
+    @cached_property
+    def sites(self) -> dict[Site, Equation]:
+        return {each.site: each.equation for each in self.roundings}
 
-def _short(x: Any) -> Any:
-    return jax.lax.reduce_precision(x, **BF16_BITS) if x.dtype == jnp.float32 else x
+    @cached_property
+    def levels(self) -> dict[int, Level]:
+        return {each.level.jaxpr_id: each.level for each in self.roundings}
+
+    @cached_property
+    def by_equation(self) -> dict[Equation, list[Rounding]]:
+        found: dict[Equation, list[Rounding]] = {}
+        for each in self.roundings:
+            found.setdefault(each.equation, []).append(each)
+        return found
 
 
 def _error(exact: Any, rounded: Any) -> jax.Array:
@@ -103,9 +115,8 @@ def _values(arrays: Sequence[tuple[Any, Any]], like: Sequence[Value]) -> list[Va
 class Walk:
     """Through a step as far as its probes, and from each through its function."""
 
-    switches: Mapping[Site, Any]  # whether each matmul is rounded
+    switches: Mapping[Site, Any]  # whether each is rounded
     function: Function | None = None  # None outside of one
-    rounds: bool = False  # whether the passes reach this level
     is_mapped: bool = False
     errors: list[jax.Array] = field(default_factory=list)  # vectors
     causes: list[tuple[Site, ...]] = field(default_factory=list)  # one for each of their entries
@@ -125,17 +136,19 @@ class Walk:
         opened = jaxprs.opened(jaxpr)
         known = {var: Value(x) for var, x in jaxprs.constants(jaxpr).items()}
         known |= zip(opened.invars, arguments, strict=True)
-        if self.function is None:
-            return self._run(None, opened.eqns, known, opened.outvars if results else [])
-        body = Body(jaxpr, [False] * len(arguments), eager=self.function.eager)
-        return self._run(body, body.equations, known, body.results)
+        if self.function and (edited := self.function.levels.get(id(opened))):
+            return self._run(edited.equations, known, edited.results)
+        return self._run(opened.eqns, known, opened.outvars if results else [])
+
+    def _roundings(self, equation: Equation) -> Sequence[Rounding]:
+        return self.function.by_equation.get(equation, ()) if self.function else ()
+
+    def _inputs(self, equation: Equation) -> Sequence[Atom]:
+        own = (each.inputs for each in self._roundings(equation) if each.inputs)
+        return next(own, equation.invars)
 
     def _run(
-        self,
-        body: Body | None,
-        equations: Sequence[Equation],
-        known: dict[Atom, Value],
-        results: Sequence[Atom],
+        self, equations: Sequence[Equation], known: dict[Atom, Value], results: Sequence[Atom]
     ) -> list[Value]:
         """Only what a result or a probe needs. So the script's prints and callbacks do not run."""
 
@@ -146,29 +159,24 @@ class Walk:
         for equation in reversed(equations):
             is_needed = not needed.isdisjoint(equation.outvars)
             if is_needed or (self.function is None and _has_probe(equation)):
-                needed.update(jaxprs.variables(equation.invars))
+                needed.update(jaxprs.variables(self._inputs(equation)))
                 chosen.append((equation, is_needed))
         for equation, is_needed in reversed(chosen):
             with equation.ctx.manager:
-                values = self._equation(body, equation, list(map(read, equation.invars)), is_needed)
+                values = self._equation(
+                    equation, list(map(read, self._inputs(equation))), is_needed
+                )
             known |= zip(equation.outvars, values, strict=False)
         return list(map(read, results))
 
-    def _equation(
-        self, body: Body | None, equation: Equation, inputs: list[Value], is_needed: bool
-    ) -> list[Value]:
+    def _equation(self, equation: Equation, inputs: list[Value], is_needed: bool) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         if name == probes.NAME:
             if self.function is None:
                 self.probe(params["note"].function, [x.exact for x in inputs], params["mapped"])
             return []
-        rounds = self.rounds and is_entered(equation)
         if name in _INLINED:
-            inner = self._inner(rounds=rounds)
-            results = inner.level(params.get("jaxpr") or params["call_jaxpr"], inputs, is_needed)
-            self.errors += inner.errors
-            self.causes += inner.causes
-            return results
+            return self.level(params.get("jaxpr") or params["call_jaxpr"], inputs, is_needed)
         if name == "scan":
             return self._scan(equation, inputs, is_needed)
         if name == "cond":
@@ -177,25 +185,27 @@ class Walk:
             return self._shard_map(equation, inputs, is_needed)
         if name == "while" and self.function is None and _has_probe(equation):
             self.level(params["body_jaxpr"], inputs[params["cond_nconsts"] :], results=False)
-        return self._plain(body, equation, inputs) if is_needed else []
+        return self._plain(equation, inputs) if is_needed else []
 
-    def _plain(self, body: Body | None, equation: Equation, inputs: list[Value]) -> list[Value]:
+    def _plain(self, equation: Equation, inputs: list[Value]) -> list[Value]:
         name = equation.primitive.name
         inside = {name} | jaxprs.primitives(*jaxprs.inner_jaxprs(equation))
         if seen := inside.intersection(_SEEN_OUTSIDE):
             raise Unmeasurable(f"the loss depends on {min(seen)}, which must not run twice")
-        exact = _apply(equation, [each.exact for each in inputs])
-        site = body.site(equation) if body and name in jaxprs.PRODUCTS else None
-        if site and self.rounds and self.function and site in self.function.rounds_result:
-            (product,) = _apply(equation, [_short(jnp.asarray(each.exact)) for each in inputs])
-            if self.function.rounds_result[site]:
-                product = _short(product)
-            values = [Value(exact[0], jnp.where(self.switches[site], product, exact[0]), (site,))]
-        elif causes := _causes(inputs):
-            rounded = _apply(equation, [each.as_rounded for each in inputs])
-            values = [Value(*pair, causes) for pair in zip(exact, rounded, strict=True)]
-        else:
+        roundings, given = self._roundings(equation), [each.exact for each in inputs]
+        own = roundings[0].exact if roundings else None
+        exact = rounded = [own(*given)] if own else _apply(equation, given)
+        starts_anew = roundings and name in jaxprs.PRODUCTS
+        causes = () if starts_anew else _causes(inputs)
+        if causes:
+            given = [each.as_rounded for each in inputs]
+            rounded = _apply(equation, given)
+        for each in roundings:
+            rounded = [jnp.where(self.switches[each.site], each.rounded(*given), rounded[0])]
+            causes = tuple(dict.fromkeys((*causes, each.site)))
+        if not causes:
             return [Value(each) for each in exact]
+        values = [Value(*pair, causes) for pair in zip(exact, rounded, strict=True)]
         for value in values:
             self._look(name, value)
         return values
@@ -213,12 +223,12 @@ class Walk:
         self, function: Function, inputs: Sequence[Any], mapped: Sequence[probes.Mapped]
     ) -> None:
         """Under a vmap, the errors are the means over its examples."""
-        inner = self._inner(function=function, rounds=True, is_mapped=bool(mapped))
+        inner = self._inner(function=function, is_mapped=bool(mapped))
 
         def errors(*inputs: Any, around: Sequence[probes.Mapped] = mapped) -> jax.Array:
             if not around:
                 known = dict(zip(function.inputs, map(Value, inputs), strict=True))
-                inner._run(function.body, function.body.equations, known, function.losses)
+                inner._run(function.level.equations, known, function.losses)
                 return inner.vector()
             name, size, axes = around[-1]
             each = jax.vmap(

@@ -150,15 +150,13 @@ class Rewriter:
         assert self._judge is not None
         opened = jaxprs.opened(jaxpr)
         function = measuring.Function(
-            body=body,
+            level=body.level,
             inputs=[*opened.constvars, *opened.invars],
             losses=body.results[:losses],
-            rounds_result={each.site: each.of_result for each in editor.roundings},
+            roundings=editor.roundings,
             eager=editor.eager,
         )
-        return Note(
-            self._judge, function, tell, {each.site: each.source for each in editor.roundings}
-        )
+        return Note(self._judge, function, tell)
 
     def _with_passes(
         self, passes: Sequence[Pass], call: _Call, failures: list[Entry], editors: list[Editor]
