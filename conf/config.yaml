@@ -59,6 +59,9 @@ parallel: # devices per mesh axis; the axis that parallel= names takes what is l
 rewrite: # of a script or of your own workload
   bf16: false # set by rewrite=
   flash: false # set by rewrite=
+  activations: false # set by rewrite=fast: they stay in bf16 between rounded matmuls
+  select: false # set by rewrite=fast: the loss picks its labels' logits by a select
+  fp8: false # set by rewrite=
   data_parallel: false # set by rewrite=
   fsdp: false # set by rewrite=
   remat: false # set by rewrite=
@@ -68,6 +71,8 @@ rewrite: # of a script or of your own workload
   peak_gib: null # the memory of a device that remat must fit; default: all that JAX takes of a GPU
   min_flops: 1.0e+8 # a smaller matmul or attention is left as it is; 0 takes all
   tolerance: 0.05 # a matmul stays in fp32 if rounding it moves a later value by more; null: measure nothing
+  fp8_tolerance: 0.25 # the same for FP8: past it, a matmul is in bf16
+  fp8_width: 2048 # a matmul that is narrower in any direction gains nothing by FP8, and is left
   exclude: [] # patterns of scopes, functions, files or file:line to leave alone
 
 launch:

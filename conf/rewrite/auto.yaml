@@ -2,5 +2,7 @@
 # donates.
 bf16: true
 flash: true
+activations: true
+select: true
 remat: true
 auto: true

@@ -267,6 +267,9 @@ class ExportConfig(Section):
 class RewriteConfig(Section):
     bf16: bool
     flash: bool
+    activations: bool
+    select: bool
+    fp8: bool
     data_parallel: bool
     fsdp: bool
     remat: bool
@@ -276,11 +279,13 @@ class RewriteConfig(Section):
     peak_gib: Annotated[Real, Gt(0)] | None
     min_flops: Number
     tolerance: Annotated[Real, Gt(0)] | None
+    fp8_tolerance: Annotated[Real, Gt(0)]
+    fp8_width: Count
     exclude: Annotated[tuple[str, ...], LIST]
 
     @property
     def edits_loss(self) -> bool:
-        return self.bf16 or self.flash
+        return self.bf16 or self.flash or self.fp8
 
 
 @dataclass(frozen=True, kw_only=True)

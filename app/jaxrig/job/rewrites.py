@@ -46,6 +46,8 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
         peak_bytes=None if asked.peak_gib is None else int(asked.peak_gib * 2**30),
         min_flops=asked.min_flops,
         tolerance=asked.tolerance,
+        fp8_tolerance=asked.fp8_tolerance,
+        fp8_width=asked.fp8_width,
         unmeasured="rewrite.tolerance is null",
         exclude=asked.exclude,
         capability=capability,

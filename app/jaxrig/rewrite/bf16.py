@@ -39,7 +39,7 @@ def rounded(equation: Equation, *operands: Any) -> Any:
     return short(equation.primitive.bind(*map(short, operands), **equation.params))
 
 
-def _needing_precision(body: Body) -> dict[Var, str]:
+def needing_precision(body: Body) -> dict[Var, str]:
     """The values that reach an angle or a solver with no matmul in between, and the reason."""
     reasons: dict[Var, str] = {}
     for equation in reversed(body.equations):
@@ -71,15 +71,12 @@ def _is_cast_up(body: Body, equation: Equation) -> bool:
     return len(narrow) == len(equation.invars) or any(_made_by(body, atom) for atom in narrow)
 
 
-def _obstacle(
+def obstacle(
     editor: Editor, body: Body, equation: Equation, sensitive: dict[Var, str]
 ) -> str | None:
     """Why it stays as it is, whatever its numbers. All others are measured."""
     dtypes = {atom.aval.dtype for atom in (*equation.invars, *equation.outvars)}
-    wide = jnp.dtype(jnp.float32)
-    if not dtypes <= {wide, jnp.dtype(jnp.bfloat16)}:
-        return record.NOT_FP32
-    if all(atom.aval.dtype != wide for atom in equation.invars):
+    if not dtypes <= {jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16)}:
         return record.NOT_FP32
     if not editor.takes(body, equation):
         return record.NO_PARAMETERS
@@ -145,7 +142,7 @@ def _note_those_inside(editor: Editor, body: Body, equation: Equation) -> None:
 
 
 def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator[Equation]:
-    sensitive = _needing_precision(body)
+    sensitive = needing_precision(body)
     for equation in equations:
         operation = _OPERATIONS.get(equation.primitive.name)
         if not body.is_original(equation) or is_entered(equation):
@@ -155,7 +152,9 @@ def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator
             yield equation
         else:
             exclusion, error = editor.exclusion(body, equation), None
-            reason = _obstacle(editor, body, equation, sensitive) or exclusion
+            reason = obstacle(editor, body, equation, sensitive) or exclusion
+            if all(atom.aval.dtype != jnp.float32 for atom in equation.invars):
+                reason = record.NOT_FP32
             if reason is None:
                 reason, error = editor.kept(body, equation), editor.error(body.site(equation))
             fields = {"operation": operation, "reason": reason, "error": error}

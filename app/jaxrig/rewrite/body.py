@@ -150,11 +150,12 @@ class Body:
         *,
         outer: Mapping[Var, Outer] | None = None,
         enclosing: Sequence[Equation] = (),
+        parent: "Body | None" = None,
         eager: bool = False,
     ) -> None:
         """`learned` tells for each argument whether it depends on the parameters."""
         inner = jaxprs.opened(jaxpr)
-        self.outer, self.enclosing = outer or {}, tuple(enclosing)
+        self.outer, self.enclosing, self.parent = outer or {}, tuple(enclosing), parent
         equations, self.results = _flat(inner.eqns, inner.outvars, eager)
         self.equations = jaxprs.alive(equations, self.results)
         self.level = Level(id(inner), self.equations, self.results)
@@ -187,9 +188,11 @@ class Body:
             elif random:
                 self._random.add(var)
 
+    def depth_of(self, atom: Atom) -> int:
+        return 0 if isinstance(atom, Literal) else self._depths.get(atom, 0)
+
     def _depth(self, equation: Equation) -> int:
-        inputs = jaxprs.variables(equation.invars)
-        return max((self._depths.get(var, 0) for var in inputs), default=0)
+        return max(map(self.depth_of, equation.invars), default=0)
 
     def site(self, product: Equation, part: str = "bf16") -> Site:
         shapes = tuple(atom.aval.shape for atom in product.invars)

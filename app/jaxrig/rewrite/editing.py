@@ -173,7 +173,9 @@ class Editor:
             return self._remembered(jaxpr, learned, enclosing)
         pairs = zip(parameters[:unchanging], arguments, strict=False)
         outer = {var: Outer(body, atom) for var, atom in pairs if _same_shape(var, atom)}
-        return self._edit(jaxpr, Body(jaxpr, learned, outer=outer, enclosing=enclosing))
+        return self._edit(
+            jaxpr, Body(jaxpr, learned, outer=outer, enclosing=enclosing, parent=body)
+        )
 
     def _remembered(self, jaxpr: Jaxpr, learned: list[bool], enclosing: Sequence[Any]) -> Jaxpr:
         known = _edited_before.setdefault(jaxpr, {})

@@ -14,6 +14,7 @@ from jax import jit
 from jax.experimental import multihost_utils
 
 from jaxrig.hooks import jaxprs, probes, steps
+from jaxrig.rewrite import activations, fp8
 from jaxrig.rewrite.body import Site
 from jaxrig.rewrite.measuring import Function, Unmeasurable, Value, Walk
 from jaxrig.rewrite.record import Measured, one_line, would_be_off
@@ -82,28 +83,39 @@ class Note:
 class Judge:
     """Of one process."""
 
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance = tolerance
+    def __init__(self, tolerance: float, fp8_tolerance: float) -> None:
+        self._tolerance, self._fp8_tolerance = tolerance, fp8_tolerance
         self.kept: dict[Site, float] = {}  # with the error of each
         self.latest = Measured()
         self._programs: weakref.WeakKeyDictionary[Any, _Program] = weakref.WeakKeyDictionary()
 
-    def _worst_left(self, program: _Program, arguments: Sequence[Any]) -> float:
-        """Keep matmuls until no error is past the tolerance."""
-        while True:
-            rounded = set(program.sites) - self.kept.keys()
+    def _keep_until(
+        self, tolerance: float, sites: set[Site], program: _Program, arguments: Sequence[Any]
+    ) -> float:
+        """Keep of these sites until no error is past the tolerance. Returns the largest then."""
+        while rounded := sites - self.kept.keys():
             errors = program.errors(rounded, arguments)
             errors = errors * [not rounded.isdisjoint(causes) for causes in program.causes]
-            if not (errors > self.tolerance).any():
+            if not (errors > tolerance).any():
                 return float(errors.max(initial=0))
-            first = int(np.argmax(errors > self.tolerance))
+            first = int(np.argmax(errors > tolerance))
             suspects = [site for site in program.causes[first] if site in rounded][-_SUSPECTS:]
             alone = {site: program.errors([site], arguments) for site in suspects}
-            guilty = [site for site in suspects if alone[site].max() > self.tolerance]
+            guilty = [site for site in suspects if alone[site].max() > tolerance]
             for site in guilty:
                 self.kept[site] = float(alone[site].max())
-            if not guilty:  # they are too much only together
-                self.kept[max(suspects, key=lambda site: alone[site][first])] = float(errors[first])
+            if not guilty:  # they are too much only together, and an activation costs least
+                cheap = [site for site in suspects if site.part == activations.NAME]
+                worst = max(cheap or suspects, key=lambda site: alone[site][first])
+                self.kept[worst] = float(errors[first])
+        return 0.0
+
+    def _worst_left(self, program: _Program, arguments: Sequence[Any]) -> float:
+        """Of bf16. FP8 is judged apart, or its errors would hide those."""
+        in_fp8 = {site for site in program.sites if site.part == fp8.NAME}
+        worst = self._keep_until(self._tolerance, set(program.sites) - in_fp8, program, arguments)
+        self._keep_until(self._fp8_tolerance, in_fp8, program, arguments)
+        return worst
 
     def measure(
         self, notes: Sequence[Note], program: Callable[[], _Program], arguments: Sequence[Any]

@@ -17,7 +17,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrig.hooks import jaxprs, probes, steps
-from jaxrig.rewrite import bf16, flash, measuring, remat
+from jaxrig.rewrite import activations, bf16, flash, fp8, measuring, remat, select
 from jaxrig.rewrite.body import Body
 from jaxrig.rewrite.data_parallel import Splitter
 from jaxrig.rewrite.editing import Editor, Pass
@@ -27,7 +27,10 @@ from jaxrig.rewrite.judging import Judge, Note
 from jaxrig.rewrite.record import Entry, Measured, Record, one_line
 from jaxrig.rewrite.settings import Settings
 
-PASSES = [flash.PASS, bf16.PASS]  # in the order in which they edit
+# In the order in which they edit.
+PASSES = [flash.PASS, select.PASS, fp8.PASS, bf16.PASS, activations.PASS]
+# Where JAX raises on the result, they are dropped in this order.
+_BY_SUSPICION = [fp8.PASS, flash.PASS, activations.PASS, select.PASS, bf16.PASS, remat.PASS]
 
 _NO_GRADIENT = "no function went through jax.grad, jax.value_and_grad or jax.vjp"
 Function = Callable[..., Any]
@@ -124,7 +127,9 @@ class Rewriter:
         self._has_seen_one = False
         self._left_alone: set[Any] = set()  # eager gradients, which would be traced at every step
         self._unused_patterns = set(settings.exclude)
-        self._judge = Judge(settings.tolerance) if settings.tolerance else None
+        self._judge = (
+            Judge(settings.tolerance, settings.fp8_tolerance) if settings.tolerance else None
+        )
         self._eager_counts: dict[_Call, probes.Count] = {}
         self._untold: dict[_Call, Tell] = {}  # functions that wait to be measured
 
@@ -195,21 +200,24 @@ class Rewriter:
             self._untold[call](Measured(obstacle=self.settings.unmeasured))
 
     def _attempt(self, derive: Derive, function: Function, call: _Call) -> tuple[Any, bool]:
-        """With all passes, then without the first as long as that may be at fault."""
+        """With all passes, then without one after another of those that have changed something."""
         failures: list[Entry] = []
-        for dropped, first in enumerate(self._passes):
+        passes = list(self._passes)
+        while passes:
             editors: list[Editor] = []
-            edit = self._with_passes(self._passes[dropped:], call, failures, editors)
+            edit = self._with_passes(tuple(passes), call, failures, editors)
             try:
                 result = derive(_edited(function, call, edit))
             except Exception as error:
                 self._untold.pop(call, None)
-                is_suspect = bool(editors) and first.name in editors[-1].changes()
-                doing = first.doing if is_suspect else "rewriting"
+                changes = editors[-1].changes() if editors else {}
+                suspects = [each for each in _BY_SUSPICION if each.name in changes]
+                doing = suspects[0].doing if suspects else "rewriting"
                 reason = f"{doing} {call.name} raised {one_line(error)}"
                 failures.append(self._whole(reason, call.definition))
-                if not is_suspect:
+                if not suspects:
                     break
+                passes.remove(suspects[0])
             else:
                 self._tell_unmeasured(call, editors[-1])
                 return result, bool(editors[-1].changes())

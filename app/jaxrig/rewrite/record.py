@@ -12,7 +12,9 @@ SMALL = "smaller than rewrite.min_flops"
 NO_PARAMETERS = "it does not depend on the parameters"
 NOT_FP32 = "not in fp32"
 NO_SUM = "an outer product"
-_USUAL = (SMALL, NO_PARAMETERS, NOT_FP32, NO_SUM)
+NARROW = "narrower than rewrite.fp8_width"
+HEAD = "the head is never in FP8"
+_USUAL = (SMALL, NO_PARAMETERS, NOT_FP32, NO_SUM, HEAD)
 _HOPELESS = 10
 _MOST_REASONS = 3  # in the line
 _MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
@@ -21,7 +23,7 @@ _MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     rewrite: str  # a pass's name, or data_parallel
-    operation: str  # matmul, convolution, attention, or function for all of one
+    operation: str  # matmul, attention and so on, or function for all of one
     source: str | None = None  # file:line
     scope: str = ""
     shape: str = ""

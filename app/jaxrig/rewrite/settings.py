@@ -1,6 +1,7 @@
 """What a process is told to rewrite, and for which GPU. Needs no JAX."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,9 @@ class Settings:
     peak_bytes: int | None = None  # None: the device's pool
     min_flops: float = 0
     tolerance: float | None = None  # None: nothing is measured
+    fp8_tolerance: float = 1
+    fp8_width: int = 0
+    fp8_flags: tuple[tuple[str, Any], ...] = ()  # for a step that has FP8 matmuls
     unmeasured: str | None = None  # the reason for that, to show
     exclude: tuple[str, ...] = ()
     capability: tuple[int, int] | None = None  # None: the CPU, where XLA's code stands for cuDNN
