@@ -100,7 +100,7 @@ def test_auto_splits_only_a_script_that_is_one_process(tmp_path):
         (tmp_path / "job.py").write_text(code)
         words = [f"rewrite={rewrite}", "target.gpu=h100", f"target.count={count}", "xla=none"]
         job = planner.job_of(Arm("", parse(words)), {}, [str(tmp_path / "job.py")])
-        return rewrites.settings(job.config, job.sizing, job.capability).fsdp
+        return rewrites.settings(job.config, job.sizing, job.capability, job.environment).fsdp
 
     assert is_split("auto", ONE_DEVICE)
     assert is_split("fsdp", PRINTS_ITS_RANK)

@@ -1,10 +1,8 @@
 """rewrite=data_parallel, and the warning without it. One device's numbers are the reference."""
 
 import contextlib
-import gc
 import pickle
 import re
-import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,26 +14,19 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import support.devices  # noqa: F401
 from jaxrig.rank import first_step
 from jaxrig.rewrite import batch
-from jaxrig.rewrite.data_parallel import Splitter
-from jaxrig.rewrite.record import Record
+from support.fitting import fitted
 
 X = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 W = np.random.default_rng(1).standard_normal((4, 3), np.float32)
 
 
 @contextlib.contextmanager
-def splitting(devices=2):
+def splitting():
     """Gives a function that returns the record's summary."""
-    record = Record()
-    splitter = Splitter(record, jax.devices()[:devices])
-    undo = splitter.install()
-    try:
-        yield lambda: (splitter.finish(), record.to_json()["summary"])[1]
-    finally:
-        undo()
+    with fitted(data_parallel=True) as record:
+        yield lambda: record()["summary"]
 
 
 def loss_of(w, x):
@@ -84,13 +75,12 @@ def test_jax_still_lets_a_step_be_seen_and_split():
     _, wanted = train()
     with splitting() as summary:
         _step, got = train()
-    assert summary() == "noisy_step's batch of 8 (x) is split over 2 devices"
-    assert sum("all-reduce" in text for text in programs("noisy_step")) == 1
+        assert sum("all-reduce" in text for text in programs("noisy_step")) == 1
+        types = [jax.typeof(each) for each in got]
+    assert summary() == "noisy_step's batch of 8 (x) is split over 8 devices"
     assert_close(got[0], wanted[0])
     assert got[1] == wanted[1]
-    for ours, theirs in zip(got, wanted, strict=True):
-        assert (jax.typeof(ours), ours.sharding) == (jax.typeof(theirs), theirs.sharding)
-        assert ours.committed == theirs.committed
+    assert types == list(map(jax.typeof, wanted))
 
 
 def test_nnx_with_batch_norm_dropout_and_a_short_batch_has_one_devices_losses():
@@ -109,10 +99,10 @@ def test_nnx_with_batch_norm_dropout_and_a_short_batch_has_one_devices_losses():
         return [step(model, optimizer, x) for x in (X, X, X[:7], X)], layers[1].mean[...]
 
     wanted = train()
-    with splitting(4) as summary:
+    with splitting() as summary:
         assert_close(train(), wanted)
-    assert "is split over 4 devices" in summary()
-    assert "step is not split: a batch of 7 does not divide by 4 devices" in summary()
+    assert "is split over 8 devices" in summary()
+    assert "step is not split: a batch of 7 does not divide by 8 devices" in summary()
 
 
 def test_the_state_mixes_with_the_first_devices_arrays_and_is_saved_and_restored(tmp_path):
@@ -124,22 +114,27 @@ def test_the_state_mixes_with_the_first_devices_arrays_and_is_saved_and_restored
         np.save(tmp_path / "w.npy", w)
         for restored in (np.load(tmp_path / "w.npy"), pickle.loads(pickle.dumps(w))):
             assert_close(step(restored, X), step(w, X))
-    assert summary() == "step's batch of 8 (x) is split over 2 devices"
+    assert summary() == "step's batch of 8 (x) is split over 8 devices"
 
 
-def test_replicas_are_made_once_and_freed_with_the_scripts_array():
-    step, first = new_step(), jnp.array(W)
+@pytest.mark.every_jax
+def test_all_but_the_step_runs_on_the_first_device(capfd):
+    @jax.jit
+    def evaluate(w):
+        jax.debug.print("in order", ordered=True)
+        return 2 * w
+
+    step, first = new_step(), jax.devices()[0]
     with splitting():
-        w, _ = step(first, X)
+        w, _ = step(W, X)
         with jax.transfer_guard_device_to_device("disallow_explicit"):
-            step(first, X), step(w, X)
-    replicas = [weakref.ref(each._jaxrig_replicated) for each in (first, w)]
-    gc.disable()  # a cycle would hold a GPU's memory until the collector came by
-    try:
-        del first, w
-        assert [each() for each in replicas] == [None, None]
-    finally:
-        gc.enable()
+            step(w, X)
+        assert (w.device, w.sharding.num_devices) == (first, 8)
+        for doubled in (evaluate(w), evaluate(w), w + w, w + w):  # JAX's cache serves the second
+            assert (doubled.devices(), doubled.committed) == ({first}, False)
+            assert_close(doubled, 2 * np.from_dlpack(w))
+        jax.effects_barrier()
+    assert capfd.readouterr().out.count("in order") == 2
 
 
 def test_another_function_may_donate_the_state():
@@ -178,9 +173,9 @@ def test_a_wrong_guess_changes_no_number():
         return jax.grad(loss_of)(w, x).sum()
 
     with splitting() as summary:
-        got = jax.jit(step)(X, W)
-    assert "batch of 4 (w) is split" in summary()
-    assert_close(got, jax.jit(lambda x, w: step(x, w))(X, W))
+        got = jax.jit(step)(X.T, X)
+    assert "batch of 8 (w) is split" in summary()
+    assert_close(got, jax.jit(lambda x, w: step(x, w))(X.T, X))
 
 
 def sharded():
@@ -217,11 +212,10 @@ LEFT = {
     "sharded": (sharded, "shards or places its arrays itself"),
     "pmap": (pmapped, "shards or places its arrays itself"),
     "elsewhere": (lambda: new_step()(W, jax.device_put(X, jax.devices()[1]))[1], "places its"),
-    "ahead of time": (lambda: new_step().lower(W, X).compile()(W, X)[1], "ahead of time"),
     "ref": (with_ref, "jax.Ref"),
     "no batch": (with_own_data, "looks like a batch"),
     "eager": (lambda: jax.value_and_grad(jax.jit(loss_of))(W, X)[0], "no jitted function with a"),
-    "refused by JAX": (printing_in_order, "on 2 devices it raised ValueError"),
+    "refused by JAX": (printing_in_order, "JAX refuses an ordered print"),
 }
 
 
@@ -303,7 +297,7 @@ def test_several_processes_are_refused(cli, words, cause):
 
 @pytest.mark.stand_in
 def test_one_process_steps_on_two_gpus(cli, gpus):
-    script = cli.write("job.py", SCRIPT + "print(w._jaxrig_replicated.sharding.num_devices)")
+    script = cli.write("job.py", SCRIPT + "print(w.sharding.num_devices)")
     result = cli("rewrite=data_parallel", "--", script, **gpus(2)).ok()
     assert len(losses(result)) == 1
     assert result.out.split()[-1] == "2"

@@ -88,6 +88,15 @@ def test_evaluation_works_eagerly_and_on_a_batch_of_one_device(losses):
         same(train(new_step(), tokens=pinned)[1], losses[:3])
 
 
+@pytest.mark.every_jax
+def test_a_split_array_has_a_device_and_goes_through_dlpack():
+    with fitted(fsdp=True):
+        table = new_params()["table"]
+        assert is_split(table)
+        assert table.device == jax.devices()[0]
+        np.testing.assert_array_equal(np.from_dlpack(table), np.asarray(table))
+
+
 def test_a_batch_that_does_not_divide_is_not_split():
     wanted = train(new_step(), tokens=TOKENS[:5])[1]
     with fitted(fsdp=True) as record:

@@ -60,7 +60,7 @@ def _tolerance(entrant: Entrant) -> float:
     config = entrant.job.config
     precisions = [config.precision.matmuls, config.precision.reduce]
     if config.rewrite.edits_loss:
-        precisions.append("bf16")
+        precisions.append("fp8" if config.rewrite.fp8 else "bf16")
     return max(losses.LOSS_TOLERANCE[entrant.job.platform, each] for each in precisions)
 
 

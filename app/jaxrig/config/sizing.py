@@ -54,15 +54,16 @@ class Sizing:
         return config, None
 
 
+def threshold(size: float) -> int:
+    """For XLA to combine collectives of that many bytes in all."""
+    return (math.floor(size / MIB) + 1) * MIB
+
+
 def layer_sizes(config: Config, layer_parameters: int) -> dict[str, int]:
     """The output bytes of one layer's collectives, by the names that presets use for them."""
     sizes = layout.axis_sizes(config.parallel)
     gathered = layer_parameters / sizes["tp"]
     shard = gathered / sizes["fsdp"] * config.precision.reduce_bytes
-
-    def threshold(size: float) -> int:
-        return (math.floor(size / MIB) + 1) * MIB
-
     return {
         "layer_all_gather_bytes": threshold(gathered * PRECISIONS[config.precision.matmuls].bytes),
         "layer_reduce_scatter_bytes": threshold(shard),

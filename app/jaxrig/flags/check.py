@@ -113,6 +113,7 @@ class Setting:
     value: str | None
     origin: str
     source: Source = Source.JAXRIG
+    sized: bool = False  # its value was computed from a layer's size
 
 
 def whole_number(text: str) -> int | None:

@@ -28,6 +28,7 @@ class Layer:
     flags: Mapping[str, str | None] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)  # XLA_FLAGS here counts as flags
     source: Source = Source.XLA_OPTION
+    sized: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ def _layer_flags(layer: Layer, notes: list[str]) -> dict[str, Setting]:
         # On an XLA that has only the old name, there is nothing to tell.
         if old not in OLDER_NAMES.values() or installed.ask([new])[new] == installed.ACCEPTED:
             notes.append(f"{old} is an old name; it now reads {new} ({origin})")
-    return {name: Setting(value, origin, layer.source) for name, value in modern.items()}
+    return {
+        name: Setting(value, origin, layer.source, layer.sized) for name, value in modern.items()
+    }
 
 
 def _layer_variables(layer: Layer, notes: list[str]) -> dict[str, Setting]:
@@ -181,7 +184,7 @@ def _layers(
     if any(value.startswith("layer_") for value in texts.values()):
         known, basis = sizes()
         sized = {name: str(known[value]) for name, value in texts.items() if value in known}
-        layers.append(Layer(f"{origin}, sized for {basis}", sized, source=source))
+        layers.append(Layer(f"{origin}, sized for {basis}", sized, source=source, sized=True))
     return layers
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, dispatch, effects, pjit
+from jax._src import array, core, dispatch, effects, pjit
 from jax._src.interpreters import mlir
 from jax._src.lax import lax
 
@@ -92,6 +92,33 @@ def on_transfer(place: Callable[[Any], Any]) -> steps.Undo:
         return put(*arrays, devices=chosen, **more)
 
     return steps.patch(dispatch, "_batched_device_put_impl", putting)
+
+
+def first_replica(replicated: Any) -> Any:
+    """An array on its first buffer. No public function makes one that is free to move."""
+    if not isinstance(replicated, array.ArrayImpl):  # a key
+        return type(replicated)(replicated._impl, first_replica(replicated._base_array))
+    shard = replicated.addressable_data(0)
+    aval = core.ShapedArray(shard.shape, shard.dtype, replicated.weak_type)
+    return array.ArrayImpl(aval, shard.sharding, [shard], committed=False, _skip_checks=True)
+
+
+def pose_as_one_device(is_ours: Callable[[Any], bool]) -> list[steps.Undo]:
+    """Such an array names the first device as its own, and gives dlpack a whole copy there."""
+    kind: Any = array.ArrayImpl
+    device, export, place = kind.device, kind.__dlpack__, kind.__dlpack_device__
+
+    def first(x: Any) -> Any:
+        return x.addressable_data(0) if is_ours(x.sharding) else x
+
+    def exporting(x: Any, **named: Any) -> Any:
+        return export(jax.device_put(x, x.device) if is_ours(x.sharding) else x, **named)
+
+    return [
+        steps.patch(kind, "device", property(lambda x: device.__get__(first(x)))),
+        steps.patch(kind, "__dlpack__", exporting),
+        steps.patch(kind, "__dlpack_device__", lambda x: place(first(x))),
+    ]
 
 
 def hide_from_types(is_hidden: Callable[[Any], bool]) -> steps.Undo:

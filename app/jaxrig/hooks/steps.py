@@ -1,21 +1,18 @@
-"""Which of a script's programs is its step, and the two places where it can be caught.
+"""Which of a script's programs is its step, and what is a rewrite's own work.
 
-Every program is lowered by one Python function. And every jitted call that JAX's C++ cache cannot
-serve comes through another, with its jaxpr and its arguments as a flat list. That holds for
-`nnx.jit`, `eqx.filter_jit` and Keras, and whatever is static. A call that is not taken there is
-cached as ever, and costs nothing afterwards. A wrapper of `jax.jit` would have to look at every
-call of every function.
+Every program is lowered by one Python function, whether it comes from `jax.jit`, `nnx.jit`,
+`eqx.filter_jit` or Keras. So a step can be seen there, with no wrapper around each call.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
-from jax._src import array, core, pjit, sharding_impls, source_info_util
+from jax._src import core, sharding_impls, source_info_util
 from jax._src.interpreters import pxla
 
 from jaxrig.hooks import jaxprs
@@ -131,51 +128,9 @@ def watch_first_step(tell: Callable[[str, int], None]) -> Undo:
     return on_lowering(see)
 
 
-def intercept(take: Callable[[Sequence[Any], Parameters], list[Any] | None]) -> Undo:
-    """`take` returns a call's results, or None to leave it to JAX."""
-    call = pjit._pjit_call_impl_python
-
-    def intercepting(*arguments: Any, **parameters: Any) -> Any:
-        results = take(arguments, parameters)
-        if results is None:
-            return call(*arguments, **parameters)
-        return results, None, None, []  # with no executable to cache, the next call comes here too
-
-    return patch(pjit, "_pjit_call_impl_python", intercepting)
-
-
-def run(arguments: Sequence[Any], parameters: Parameters) -> list[Any]:
-    """Its first call with these parameters comes through `intercept` again."""
-    return pjit.jit_p.impl(*arguments, **parameters)
-
-
 def states_shardings(parameters: Parameters) -> bool:
     """Whether the call has shardings or a mesh of its own."""
     stated = {*parameters["in_shardings"], *parameters["out_shardings"]}
     if not all(isinstance(each, sharding_impls.UnspecifiedValue) for each in stated):
         return True
     return not parameters["ctx_mesh"].empty
-
-
-def first_replica(replicated: Any, aval: Any, sharding: Any, committed: bool) -> Any:
-    """An array of its own on the same buffer. No public function makes one that is uncommitted."""
-    shards = [replicated.addressable_data(0)]
-    return array.ArrayImpl(aval, sharding, shards, committed=committed, _skip_checks=True)
-
-
-def joined(like: Any, shards: Sequence[Any]) -> Any:
-    """`jax.make_array_from_single_device_arrays`, but a weak type stays weak."""
-    return array.ArrayImpl(like.aval, like.sharding, list(shards), committed=True)
-
-
-def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, array.ArrayImpl)
-
-
-def key_bits(key: Any) -> Any:
-    """`jax.random.key_data`, without the cost of an operation."""
-    return key._base_array
-
-
-def key_like(key: Any, bits: Any) -> Any:
-    return type(key)(key._impl, bits)

@@ -130,7 +130,7 @@ def rank_specs(site: Site, job: Job, task: str, run_dir: Path, port: int) -> lis
         compare_cache_keys=placement.processes > 1 and variables.get(CACHE_SWITCH) != "false",
         preemption_on_request=not task and _PREEMPTION not in variables,
         profile=not task and job.config.profile,
-        rewrite=rewrites.settings(job.config, job.sizing, job.capability),
+        rewrite=rewrites.settings(job.config, job.sizing, job.capability, job.environment),
     )
     return [
         replace(shared, rank=rank, local_devices=devices, cpus=_cpus(job, devices))

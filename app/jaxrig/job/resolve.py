@@ -101,14 +101,11 @@ def _devices(
     )
 
 
-def _check_precision(config: Config) -> None:
-    generation = config.gpu.name
-    if config.precision.matmuls != "fp8" or generation == "cpu":
-        return
-    if "fp8" not in abilities(generation).matmul_units:
+def _check_fp8(generation: str, group: str, instead: str) -> None:
+    if generation != "cpu" and "fp8" not in abilities(generation).matmul_units:
         raise UsageError(
-            f"precision=fp8 needs FP8 matmul units, which came with Ada, and this is {generation}",
-            remedy="use precision=auto",
+            f"{group}=fp8 needs FP8 matmul units, which came with Ada, and this is {generation}",
+            remedy=f"use {group}={instead}",
         )
 
 
@@ -137,6 +134,8 @@ def _layer_size(config: Config, sizing: Sizing, description: Description) -> tup
     count = description.layer_parameters
     if count is None and sizing.kind == "custom":
         count = describe.ask_layer_parameters(config)
+    if rewrites.splits(config, sizing):
+        return _ASSUMED_LAYER_PARAMETERS, "a 7B model, and in the step for the script's own layers"
     if count is None:
         return _ASSUMED_LAYER_PARAMETERS, "an assumed 7B model; set xla.layer_parameters"
     return count, f"a layer of {description.name}"
@@ -202,8 +201,10 @@ def resolve(config: Config, hardware: Hardware, script: tuple[str, ...] = ()) ->
     gpus = tuple(by_uuid[uuid] for uuid in placement.visible)
     shape = _shape(placement, gpus)
 
-    if not script:  # precision= never changes a script
-        _check_precision(config)
+    if config.precision.matmuls == "fp8" and not script:  # precision= never changes a script
+        _check_fp8(config.gpu.name, "precision", "auto")
+    if config.rewrite.fp8:
+        _check_fp8(config.gpu.name, "rewrite", "fast")
     sizing = describe.sizing_of(config, bool(script))
     config = sizing.settle(config, _devices(config, shape, gpus, environ))
     description = sizing.describe(config, shape.memory_bytes)

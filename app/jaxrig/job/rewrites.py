@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from jaxrig.config import groups
 from jaxrig.config.schema import Config
 from jaxrig.config.sizing import Sizing
+from jaxrig.flags.environment import Environment
 from jaxrig.hardware.inventory import abilities
 from jaxrig.rewrite.settings import Settings
 
@@ -28,18 +30,33 @@ def _passes(config: Config) -> tuple[str, ...]:
     return tuple(name for name in switches if name not in (*_FOR_SCRIPTS, "auto"))
 
 
-def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None) -> Settings | None:
+def splits(config: Config, sizing: Sizing) -> str | None:
+    """fsdp or data_parallel, if a script's step is to be split."""
+    asked = config.rewrite
+    if sizing.kind != "script":
+        return None
+    if asked.fsdp or (asked.auto and config.launch.mode == "per_node" and not asked.data_parallel):
+        return "fsdp"
+    return "data_parallel" if asked.data_parallel else None
+
+
+def settings(
+    config: Config, sizing: Sizing, capability: tuple[int, int] | None, environment: Environment
+) -> Settings | None:
     """None where nothing is to be rewritten. `capability` is None for the CPU."""
     asked, is_script = config.rewrite, sizing.kind == "script"
     on = _asked(config, _FOR_SCRIPTS) if is_script else ()
     if sizing.kind == "builtin" or not (_passes(config) or on):
         return None
-    is_one_process = is_script and config.launch.mode == "per_node"
-    fsdp = "fsdp" in on or (asked.auto and is_one_process and not asked.data_parallel)
+    split, flags = splits(config, sizing), environment.flags
+    sized = {name: each.value or "" for name, each in flags.items() if each.sized}
+    fp8_flags = groups.packaged("precision/fp8")["flags"] if asked.fp8 and capability else {}
     return Settings(
         passes=_passes(config),
-        data_parallel="data_parallel" in on and not fsdp,
-        fsdp=fsdp,
+        data_parallel=split == "data_parallel",
+        fsdp=split == "fsdp",
+        may_replicate=asked.auto and not asked.fsdp,
+        assumed_flags=() if config.xla.layer_parameters else tuple(sized.items()),
         min_bytes=asked.min_bytes,
         donate="donate" in on,
         remat="remat" in on,
@@ -48,6 +65,7 @@ def settings(config: Config, sizing: Sizing, capability: tuple[int, int] | None)
         tolerance=asked.tolerance,
         fp8_tolerance=asked.fp8_tolerance,
         fp8_width=asked.fp8_width,
+        fp8_flags=tuple(fp8_flags.items()),
         unmeasured="rewrite.tolerance is null",
         exclude=asked.exclude,
         capability=capability,

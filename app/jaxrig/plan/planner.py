@@ -126,7 +126,7 @@ def _has_libcuda() -> bool:
 def _compile(job: Job, dump: Path | None) -> tuple[dict[str, Any], list[str]]:
     """The worker's answer, and a note if it is not for the program that would run."""
     config, gpu, measured = job.config, job.gpu, job.config.target.ceilings
-    rewrite = rewrites.settings(config, job.sizing, job.capability)
+    rewrite = rewrites.settings(config, job.sizing, job.capability, job.environment)
     request = compiler.Request(
         config=config,
         shape=job.shape,

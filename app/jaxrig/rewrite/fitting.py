@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxrig.hooks import dispatch, steps
 from jaxrig.hooks.dispatch import Call
-from jaxrig.rewrite import batch, peaks, remat
+from jaxrig.rewrite import batch, options, peaks, remat
 from jaxrig.rewrite.fsdp import Sharder
 from jaxrig.rewrite.record import Record
 from jaxrig.rewrite.settings import Settings
@@ -70,7 +70,10 @@ class Fitter:
         self._record.add_whole("remat", name, detail, reason)
 
     def _ways_out(self, parts: dict[str, int]) -> str:
-        ways = ["a smaller batch", "more GPUs" if self._sharder else "rewrite=auto on more GPUs"]
+        ways = [
+            "a smaller batch",
+            "more GPUs" if self._settings.fsdp else "rewrite=auto on more GPUs",
+        ]
         twice = min(parts["arguments"], parts["results"])
         if not self._settings.donate and twice > (1 - peaks.NEAR_LIMIT) * sum(parts.values()):
             ways.insert(0, f"rewrite.donate=true, which saves up to {units.size(twice)}")
@@ -106,6 +109,9 @@ class Fitter:
             if self._sharder.withdraws(call):
                 return None
             call = self._sharder.step(call)
+        if self._settings.fp8_flags and options.has_fp8(traced):
+            flags = options.merged(call, dict(self._settings.fp8_flags))
+            call = call._replace(parameters=call.parameters | {"compiler_options_kvs": flags})
         if self._settings.remat and traced not in self._settled:
             if not self._is_final(call):
                 return None

@@ -3,12 +3,15 @@
 Every large array of floats gets a sharding from its shape alone, as it is made. So a weight, its
 gradient and its moments agree, and no device holds the state whole, however the script makes it.
 XLA adds the collectives that keep each program's meaning, so a poor guess only costs speed.
+
+`data_parallel` is the case in which no array counts as large. A call that has no split array runs
+on the first device, as it was written to.
 """
 
+import math
 import weakref
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +19,23 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from jaxrig.hooks import dispatch, steps
 from jaxrig.hooks.dispatch import Call
-from jaxrig.rewrite import batch
+from jaxrig.rewrite import batch, options
 from jaxrig.rewrite.gathering import Gatherer
 from jaxrig.rewrite.record import Record
+from jaxrig.rewrite.settings import Settings
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError
 
 _AXIS = "jaxrig_fsdp"
+_ORDERED = "JAX refuses an ordered print or callback on several devices"
 _FP32_BYTES = 4  # sizes count in fp32, so that a weight and its bf16 copy are split alike
 _NARROW = 8  # an axis this much shorter than the longest may count layers, which a scan slices
+
+
+class _Split(NamedTuple):
+    changes: steps.Parameters | None = None  # to a step's call
+    detail: str = ""
+    reason: str | None = None  # why there are none
 
 
 def _is_ours(sharding: Any) -> bool:
@@ -36,6 +47,16 @@ def _is_ours(sharding: Any) -> bool:
 def _pinned(value: Any) -> Sharding | None:
     """Where an array must stay. JAX moves any other to where it is needed."""
     return value.sharding if isinstance(value, jax.Array) and value.committed else None
+
+
+def _is_split_by_us(value: Any) -> bool:
+    return _is_ours(_pinned(value)) and not value.sharding.is_fully_replicated
+
+
+def _on_first_device(call: Call) -> Call:
+    """It donates nothing, since JAX may crash on an array that has lost one replica."""
+    firsts = [dispatch.first_replica(x) if _is_ours(_pinned(x)) else x for x in call.arguments]
+    return Call(firsts, call.parameters | {"donated_invars": (False,) * len(firsts)})
 
 
 def _moved(value: Any, wanted: Any) -> Any:
@@ -59,17 +80,16 @@ def _places(call: Call) -> list[Any]:
 
 
 class Sharder:
-    def __init__(self, record: Record, min_bytes: float, devices: Sequence[Any] = ()) -> None:
-        """Without `devices`, it takes all of the process's."""
-        self._record, self._min_bytes, self._devices = record, min_bytes, devices
+    def __init__(self, settings: Settings, record: Record) -> None:
+        self._settings, self._record = settings, record
+        self.splits_state = settings.fsdp
         self._has_seen_one = False
         self._is_withdrawn = False  # once a step has shown shardings of the script's own
-        self._changes: weakref.WeakKeyDictionary[Any, steps.Parameters]
-        self._changes = weakref.WeakKeyDictionary()
+        self._splits: weakref.WeakKeyDictionary[Any, _Split] = weakref.WeakKeyDictionary()
 
     @cached_property
     def _mesh(self) -> Mesh:
-        return Mesh(self._devices or jax.local_devices(), (_AXIS,))
+        return Mesh(jax.local_devices(), (_AXIS,))
 
     @cached_property
     def _useless(self) -> str | None:
@@ -83,7 +103,8 @@ class Sharder:
 
     def _at_rest(self, aval: Any) -> NamedSharding:
         is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
-        if not is_float or aval.size * _FP32_BYTES < max(self._min_bytes, 1):
+        least = max(self._settings.min_bytes, 1) if self.splits_state else math.inf
+        if not is_float or aval.size * _FP32_BYTES < least:
             return self._split_along(None)
         even = [axis for axis, size in enumerate(aval.shape) if size % self._mesh.size == 0]
         wide = [axis for axis in even if aval.shape[axis] * _NARROW >= max(aval.shape)]
@@ -138,12 +159,15 @@ class Sharder:
         """An initializer, an evaluation, or a single operation."""
         pinned = list(map(_pinned, call.arguments))
         has_ours, results = any(map(_is_ours, pinned)), call.jaxpr.out_avals
-        if not has_ours:
-            is_free = self._places_new_arrays() and not any(pinned) and not call.is_ordered
-            if not (is_free and any(map(self._is_split, results))):
-                return call
+        makes_split = self._places_new_arrays() and any(map(self._is_split, results))
+        makes_split = makes_split and not call.is_ordered
+        if not has_ours and (any(pinned) or not makes_split):
+            return call
         if self._obstacle(call):
             return self._handed_over(call)
+        donates = any(call.parameters["donated_invars"]) and not call.is_ordered
+        if not (makes_split or donates or any(map(_is_split_by_us, call.arguments))):
+            return _on_first_device(call)
         pairs = zip(pinned, call.jaxpr.in_avals, strict=True)
         given = tuple(now if _is_ours(now) else self._at_rest(aval) for now, aval in pairs)
         returned = tuple(map(self._at_rest, results))
@@ -155,29 +179,38 @@ class Sharder:
 
     def _note(self, name: str, detail: str = "", reason: str | None = None) -> None:
         self._has_seen_one = True
-        self._record.add_whole("fsdp", name, detail, reason)
+        self._record.add_whole(
+            "fsdp" if self.splits_state else "data_parallel", name, detail, reason
+        )
 
-    def _step_changes(self, call: Call) -> steps.Parameters:
+    def _split_step(self, call: Call) -> _Split:
         jaxpr, name, count = call.jaxpr, call.parameters["name"], self._mesh.size
         axes, avals = batch.axes(jaxpr, call.arguments), jaxpr.in_avals
-        examples = batch.examples(jaxpr, axes)
-        given = list(map(self._at_rest, avals))
+        examples, whole = batch.examples(jaxpr, axes), None
+        if not examples:
+            whole = batch.NO_BATCH
+        elif examples % count:
+            whole = f"a batch of {examples} does not divide by {count} devices"
         state = [aval for index, aval in enumerate(avals) if index not in axes]
-        split = units.size(sum(a.size * a.dtype.itemsize for a in state if self._is_split(a)))
+        size = sum(aval.size * aval.dtype.itemsize for aval in state if self._is_split(aval))
+        if not size and (whole or call.is_ordered):
+            return _Split(reason=f"{name} is not split: {whole or _ORDERED}")
+        given = list(map(self._at_rest, avals))
         changes: steps.Parameters = {"out_shardings": tuple(map(self._at_rest, jaxpr.out_avals))}
-        if examples and examples % count == 0:
-            for index, axis in axes.items():
-                given[index] = self._split_along(axis)
-            gatherer = Gatherer(
-                examples=examples, at_rest=self._at_rest, split_along=self._split_along
+        if whole:
+            detail = (
+                f"{units.size(size)} of {name}'s state is split over {count} devices, but {whole}"
             )
-            changes["jaxpr"], _ = gatherer.edit(jaxpr, [n in axes for n in range(len(avals))])
-            what = f"{name}'s {batch.describe(jaxpr, axes)} and {split} of its state"
-            self._note(name, f"{what} are split over {count} devices")
-        else:
-            why = f"a batch of {examples} does not divide by them" if examples else batch.NO_BATCH
-            self._note(name, f"{split} of {name}'s state is split over {count} devices, but {why}")
-        return changes | {"in_shardings": tuple(given)}
+            return _Split(changes | {"in_shardings": tuple(given)}, detail)
+        for index, axis in axes.items():
+            given[index] = self._split_along(axis)
+        gatherer = Gatherer(examples=examples, at_rest=self._at_rest, split_along=self._split_along)
+        changes["jaxpr"], _ = gatherer.edit(jaxpr, [index in axes for index in range(len(avals))])
+        flags = options.thresholds(jaxpr, self._settings.assumed_flags, count if size else 1)
+        changes["compiler_options_kvs"] = options.merged(call, flags)
+        also = f"and {units.size(size)} of its state are" if size else "is"
+        detail = f"{name}'s {batch.describe(jaxpr, axes)} {also} split over {count} devices"
+        return _Split(changes | {"in_shardings": tuple(given)}, detail)
 
     def withdraws(self, step: Call) -> bool:
         """Whether it stops placing new arrays now. JAX's caches must then forget how it did."""
@@ -187,13 +220,15 @@ class Sharder:
         return True
 
     def step(self, call: Call) -> Call:
+        name = call.parameters["name"]
         if obstacle := self._useless or self._obstacle(call):
-            name = call.parameters["name"]
             self._note(name, reason=f"{name} is not split: {obstacle}")
             return self._any_call(call)
-        if call.jaxpr not in self._changes:
-            self._changes[call.jaxpr] = self._step_changes(call)
-        return self._on_mesh(call, self._changes[call.jaxpr])
+        if call.jaxpr not in self._splits:
+            split = self._splits[call.jaxpr] = self._split_step(call)
+            self._note(name, split.detail, split.reason)
+        changes = self._splits[call.jaxpr].changes
+        return self._on_mesh(call, changes) if changes else self._any_call(call)
 
     def install(self) -> list[steps.Undo]:
         """All but the hook for `step`."""
@@ -202,6 +237,7 @@ class Sharder:
             dispatch.on_transfer(self._transfer),
             dispatch.hide_from_types(_is_ours),
             dispatch.fill_whole(_is_ours),
+            *dispatch.pose_as_one_device(_is_ours),
         ]
 
     def finish(self) -> None:

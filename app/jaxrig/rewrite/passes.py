@@ -19,7 +19,6 @@ from jax.extend.core import jaxpr_as_fun
 from jaxrig.hooks import jaxprs, probes, steps
 from jaxrig.rewrite import activations, bf16, flash, fp8, measuring, remat, select
 from jaxrig.rewrite.body import Body
-from jaxrig.rewrite.data_parallel import Splitter
 from jaxrig.rewrite.editing import Editor, Pass
 from jaxrig.rewrite.fitting import Fitter, Gauge
 from jaxrig.rewrite.fsdp import Sharder
@@ -309,15 +308,13 @@ class Rewrites:
     ) -> None:
         """The script must not have taken its names from JAX yet."""
         self._record = Record(on_change)
-        self._parts: list[Fitter | Rewriter | Splitter] = []
+        self._parts: list[Fitter | Rewriter] = []
         rewriter = Rewriter(settings, self._record)
-        if settings.fsdp or settings.remat or settings.donate:
-            sharder = Sharder(self._record, settings.min_bytes) if settings.fsdp else None
+        if settings.splits or settings.remat or settings.donate or settings.fp8_flags:
+            sharder = Sharder(settings, self._record) if settings.splits else None
             self._parts.append(Fitter(settings, self._record, rewriter.recompute, sharder, gauge))
         if settings.passes or settings.remat:
             self._parts.append(rewriter)
-        if settings.data_parallel:
-            self._parts.append(Splitter(self._record))
         self._undos = [part.install() for part in self._parts]
 
     def remove(self) -> None:

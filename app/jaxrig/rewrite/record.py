@@ -122,14 +122,6 @@ class Record:
         entry = Entry(rewrite=rewrite, operation="function", detail=detail, reason=reason)
         self.add(function, [entry], [detail] if detail else [])
 
-    def withdraw(self, function: str, detail: str) -> None:
-        """Of a change that was listed ahead of its compile, and failed there."""
-        self._listings = {
-            key: each
-            for key, each in self._listings.items()
-            if each.function != function or all(entry.detail != detail for entry in each.entries)
-        }
-
     def to_json(self) -> dict[str, Any]:
         changed, left = [], []
         listings = self._listings.values()

@@ -10,6 +10,8 @@ class Settings:
     data_parallel: bool = False
     fsdp: bool = False
     min_bytes: float = 0
+    may_replicate: bool = False  # data_parallel may take fsdp's place
+    assumed_flags: tuple[tuple[str, str], ...] = ()  # thresholds that wait for the script's layers
     donate: bool = False
     remat: bool = False
     recomputed: str | None = None  # a key of remat.POLICIES, once a step has not fitted
