@@ -27,6 +27,10 @@ REMEDIES = {
     "iterations",
     "launch_bound:no_graphs": "XLA's default CUDA graphs shorten such gaps, and this trace has "
     "none: time a run without profile=true, and with xla_gpu_enable_command_buffer unset",
+    "host_bound:nnx.jit": "call nnx.split once, and pass the state's leaves to a step under "
+    "jax.jit; nnx.cached_partial saves a part with less change",
+    "host_bound:eqx.filter_jit": "flatten the model and the optimizer's state once, and pass "
+    "their leaves to the step",
     "exposed_collectives": f"{_LARGER_BATCH}, or a layout with less traffic; `jaxrig tune` tries "
     "flags, as does `jaxrig bench xla=auto,pipelined,pgle`",
     "exposed_collectives:synchronous": "take out xla_gpu_disable_async_collectives",

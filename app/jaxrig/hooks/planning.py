@@ -24,6 +24,7 @@ from jax.experimental import topologies
 from jaxrig.hardware.catalog import GpuModel
 from jaxrig.hardware.inventory import Shape
 from jaxrig.hooks import cudnn_call, jaxprs, stand_ins, startup, steps
+from jaxrig.hooks.wrappers import Wrappers
 from jaxrig.util.errors import UsageError
 
 _JAX_FOLDER = jaxprs.jax_folder()
@@ -196,6 +197,8 @@ class Watch:
         self.seen: list[str] = []  # the script's own jitted functions
         self.lowered: Step | None = None  # a step that the script has not compiled yet
         self.eager_gradient = False
+        self.wrappers = Wrappers()
+        self.before: list[tuple[stand_ins.Skippable, Callable[[], Step]]] = []  # large programs
         try:
             steps.on_lowering(self._on_lowering)
             _allow_host_callbacks()
@@ -213,6 +216,7 @@ class Watch:
         return steps.is_step(jaxpr)
 
     def _on_lowering(self, name: str, jaxpr: Any, lower: Callable[..., Any]) -> Any:
+        self.wrappers.watch_imported()
         where = jaxprs.origin(jaxpr)
         if f"{_JAX_FOLDER}_src{os.sep}pmap.py" in where:  # JAX hides the function's own name
             name, where = "pmap", ""
@@ -228,7 +232,16 @@ class Watch:
         never_run = not on_cpu or (self._flops(jaxpr) or 0) > _MOST_CPU_FLOPS
         if never_run or stand_ins.is_large(jaxpr.out_avals):
             compile_for_cpu = lowering.compile
-            lowering.compile = lambda *options, **named: stand_ins.Skippable(
-                lowering, partial(compile_for_cpu, *options, **named), never_run, on_cpu
-            )
+
+            def for_gpu() -> Step:
+                return Step(name, jaxpr, lower(lowering_platforms=("cuda",)))
+
+            def skippable(*options: Any, **named: Any) -> stand_ins.Skippable:
+                real = partial(compile_for_cpu, *options, **named)
+                self.before.append(
+                    (stand_ins.Skippable(lowering, real, never_run, on_cpu), for_gpu)
+                )
+                return self.before[-1][0]
+
+            lowering.compile = skippable
         return lowering

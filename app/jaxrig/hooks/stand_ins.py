@@ -11,6 +11,7 @@ module replaces two of JAX's own functions, and `planning` a third.
 
 import math
 import mmap
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,7 @@ _LARGE_BYTES = 2**18
 _REAL_BYTES = 2**28  # a script that needs no more than this runs as it always does
 _MAP_NORESERVE = 0x4000  # Linux; the mmap module has it from Python 3.13
 _made_bytes = 0
+_held: dict[int, int] = {}  # the bytes on one device of each large array, by its id
 
 
 def float_bytes(avals: Sequence[Any]) -> int:
@@ -39,6 +41,14 @@ def float_bytes(avals: Sequence[Any]) -> int:
 
 def is_large(avals: Sequence[Any]) -> bool:
     return float_bytes(avals) >= _LARGE_BYTES
+
+
+def _holding(arrays: list[Any]) -> list[Any]:
+    for each in arrays:
+        if is_large([each]):
+            _held[id(each)] = math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize
+            weakref.finalize(each, _held.pop, id(each), None)
+    return arrays
 
 
 def is_open(sharding: Sharding) -> bool:
@@ -93,6 +103,7 @@ class Skippable(stages.Executable):
         self._lowering, self._compile, self._never_run = lowering, compile_for_cpu, never_run
         self._compiles = compiles  # on the CPU
         self.out_avals = lowering.compile_args["global_out_avals"]
+        self.most_held = 0  # on one device after a call, with its arguments and its results
 
     @cached_property
     def _real(self) -> Any:
@@ -134,11 +145,16 @@ class Skippable(stages.Executable):
         pairs = zip(self.out_avals, self._out_shardings, strict=True)
         return [stand_in(aval, sharding, committed) for aval, sharding in pairs]
 
+    def _counted(self, results: Any) -> Any:
+        _holding(results)
+        self.most_held = max(self.most_held, sum(_held.copy().values()))
+        return results
+
     def unsafe_call(self, *arguments: Any) -> Any:
-        return self._skip() or self._real.unsafe_call(*arguments)
+        return self._counted(self._skip() or self._real.unsafe_call(*arguments))
 
     def call(self, *arguments: Any) -> Any:
-        return self._skip() or self._real.call(*arguments)
+        return self._counted(self._skip() or self._real.call(*arguments))
 
     def shard_const_args(self, constants: Any) -> Any:
         return self._real.shard_const_args(constants) if constants else []
@@ -163,7 +179,7 @@ def install() -> None:
                 results.append(stand_in(_aval(array.shape, array.dtype, sharding), sharding))
             else:
                 results += shard_args([sharding], [layout], [copy], [array], *more, **named)
-        return results
+        return _holding(results)
 
     def from_callback_unless_large(
         shape: Any, sharding: Any, data_callback: Any, *more: Any, **named: Any

@@ -30,6 +30,7 @@ _REPEATED = 1.5  # executed FLOPs over those asked for. XLA's own recomputing st
 _EXPOSED_SHARE, _EXPOSED_SECONDS = 0.10, 1e-4  # of the step, and at least
 _SMALL_COLLECTIVE_BYTES, _MANY_COLLECTIVES = 4 * MIB, 16
 _LAUNCH_SHARE, _MANY_LAUNCHES = 0.5, 32  # of the step, and at least
+_HOST_SHARE, _HOST_SECONDS = 0.5, 1e-3  # of the step, and at least
 _CUBLAS_MULTIPLE = 8
 
 
@@ -257,15 +258,25 @@ def of_program(evidence: Evidence) -> list[Advice]:
     return [advice for check in checks for advice in check(evidence)]
 
 
+def of_host(host: tuple[str, float] | None, step: float | None, arrays: int) -> list[Advice]:
+    """`host` is the step's wrapper, and the seconds of a call."""
+    if not host or not step or host[1] < max(_HOST_SHARE * step, _HOST_SECONDS):
+        return []
+    evidence = (
+        f"{host[0]} takes the host {units.seconds(host[1])} a call with {arrays} arrays (measured "
+        f"on this CPU), beside an estimated {units.seconds(step)} on the GPU"
+    )
+    return [advise(f"host_bound:{host[0]}", evidence)]
+
+
 def of_peak(plan: Plan, needed: int, ways: Sequence[str]) -> Advice:
-    """For a step that needs more than `NEAR_LIMIT` of its limit."""
+    """For a step or an initializer that needs more than `NEAR_LIMIT` of its limit."""
     parts, limit = plan["memory_bytes"], plan["limit_bytes"]
     risk = "Near the limit XLA gives up overlap to save memory, and an allocation may still fail"
     if needed > limit:
         risk = "It will run out of memory"
-    return advise(
-        "near_memory_limit",
-        f"the step needs {needed / limit:.0%} of the {units.size(limit)} that JAX takes, most of "
-        f"it for {max(parts, key=parts.__getitem__)}. {risk}",
-        "; or ".join(ways),
-    )
+    share = f"{needed / limit:.0%} of the {units.size(limit)} that JAX takes"
+    what = f"the step needs {share}, most of it for {max(parts, key=parts.__getitem__)}"
+    if needed == plan["init_peak_bytes"]:
+        what = f"before its step, the script needs {share}"
+    return advise("near_memory_limit", f"{what}. {risk}", "; or ".join(ways))

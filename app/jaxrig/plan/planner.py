@@ -211,6 +211,8 @@ def _settings(name: str, job: Job) -> Plan:
         "tokens_per_step": None,
         "peak_bytes": None,
         "held_bytes": 0,
+        "init_peak_bytes": 0,
+        "host_seconds": None,
         "fits": None,
         "step_seconds": None,
         "step_seconds_range": None,
@@ -238,6 +240,8 @@ def _ways_to_fit(plan: Plan, job: Job, gpu: GpuModel, share: float) -> list[str]
         return ways + job.description.ways_to_fit(needed, limit)
     if job.script and not job.config.rewrite.remat:
         ways.append("rewrite=auto, which splits and recomputes with no edit")
+    if needed == plan["init_peak_bytes"]:
+        return [*ways, "making the weights one at a time, and freeing what only the start needs"]
     if plan["state_bytes"] > needed / 2:
         ways.append("sharding the state over more GPUs")
     if needed - plan["memory_bytes"]["temporaries"] < limit:
@@ -246,7 +250,7 @@ def _ways_to_fit(plan: Plan, job: Job, gpu: GpuModel, share: float) -> list[str]
 
 
 def _needed_bytes(plan: Plan) -> int:
-    return (plan["peak_bytes"] or 0) + plan["held_bytes"]
+    return max((plan["peak_bytes"] or 0) + plan["held_bytes"], plan["init_peak_bytes"])
 
 
 def _add_fit(plan: Plan, job: Job, gpu: GpuModel, fraction: float) -> None:

@@ -108,11 +108,14 @@ class Plan(Reading, total=False):
     state_bytes: int
     peak_bytes: int | None
     held_bytes: int  # a script's arrays that are no argument of its step
+    init_peak_bytes: int  # the most that a script needs before its step
     limit_bytes: int
     fits: bool | None
     memory_bytes: dict[str, int]
     not_in_peak: list[str]
     arguments: list[Buffers]
+    # Measured on this host's CPU.
+    host_seconds: float | None  # of a call of nnx.jit or eqx.filter_jit
     # Estimated.
     temporaries: list[Buffers]
     step_seconds: float | None

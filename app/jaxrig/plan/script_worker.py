@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jaxrig.config import sizing
 from jaxrig.flags.parse import parse
 from jaxrig.hooks import jaxprs, startup
-from jaxrig.plan import compiler, hlo, program, traced
+from jaxrig.plan import checks, compiler, hlo, program, traced
 from jaxrig.plan.compiler import Request
 from jaxrig.rank import script, script_environ
 from jaxrig.rewrite import peaks
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 _MOST_NAMES = 12
+_WHOLE_COPIES, _MOST_INIT_COMPILES = 2, 2
 _CUDNN_CHECKS = "fused_attention_stablehlo.py"  # JAX's
 
 
@@ -133,7 +134,13 @@ class _Planning:
         rewrites = self.rewrites.finish() if self.rewrites else None
         facts = program.examine(compiled, self.request, work, step.device_ids, rewrites)
         held = max(0, peaks.held_bytes() - facts["memory_bytes"]["arguments"])
+        init_peak = self._init_peak(facts["peak_bytes"] + held)
+        host = self._time_host()
         return facts | {
+            "init_peak_bytes": init_peak,
+            "host_seconds": host and host[1],
+            "advice": facts["advice"]
+            + checks.of_host(host, facts["step_seconds"], len(step.jaxpr.in_avals)),
             "function": step.name,
             "compile_seconds": self.compile_seconds,
             "flops_per_step": work.model_flops,
@@ -143,6 +150,32 @@ class _Planning:
             "script_flags": self._own_flags(),
             "memory_fraction": self.fraction,
         }
+
+    def _init_peak(self, of_step: int) -> int:
+        """The most that is held before the step. A program there may also have temporaries, so it
+        is compiled if a few whole copies of its results would pass the step's peak."""
+        from jaxrig.hooks.stand_ins import float_bytes
+
+        def at_worst(program: Any) -> int:
+            return program.most_held + _WHOLE_COPIES * float_bytes(program.out_avals)
+
+        assert self.watch
+        before = sorted(self.watch.before, key=lambda pair: -at_worst(pair[0]))
+        found = [each.most_held for each, _ in before]
+        for each, for_gpu in before[:_MOST_INIT_COMPILES]:
+            if at_worst(each) > of_step:
+                compiled = for_gpu().compile(self.gpu, self.request.shape, None)
+                found.append(each.most_held + peaks.parts(compiled)["temporaries"])
+        return max(found, default=0)
+
+    def _time_host(self) -> tuple[str, float] | None:
+        """Last of all, since it calls the step again."""
+        assert self.watch
+        try:
+            return self.watch.wrappers.timed()
+        except Exception as error:  # the plan holds without it
+            print(f"the step's wrapper was not timed: {one_line(error)}", file=sys.stderr)
+            return None
 
     def _own_flags(self) -> dict[str, str]:
         now = parse(self.flags, "the script").flags

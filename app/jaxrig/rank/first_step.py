@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig.hooks import jaxprs, startup, steps
+from jaxrig.hooks import dispatch, jaxprs, startup, steps
 from jaxrig.rank.spec import RankSpec
 from jaxrig.rewrite import batch
 from jaxrig.util.errors import UsageError, warn
@@ -78,9 +78,9 @@ class _Comparison:
 
     def own_part(self, index: int) -> np.ndarray:
         array = self._arguments[index]
-        if steps.is_key(array):
-            array = steps.key_bits(array)
-        return np.asarray(array.addressable_data(0))
+        part = array.addressable_data(0)
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(part) if is_key else part)
 
     def is_same(self, index: int) -> bool:
         digest = hashlib.sha256(self.own_part(index).tobytes()).hexdigest()
@@ -115,12 +115,12 @@ def watch_examples(spec: RankSpec, refuse: Refuse) -> None:
         return
     has_seen_one = False
 
-    def look(arguments: Sequence[Any], parameters: steps.Parameters) -> None:
+    def look(call: dispatch.Call) -> dispatch.Call:
         nonlocal has_seen_one
-        if has_seen_one or not steps.is_step(parameters["jaxpr"]):
-            return
-        has_seen_one = True
-        if _repeats_examples(spec, arguments, parameters["jaxpr"]):
-            refuse(_same_examples(spec))
+        if not has_seen_one and steps.is_step(call.jaxpr):
+            has_seen_one = True
+            if _repeats_examples(spec, call.arguments, call.jaxpr):
+                refuse(_same_examples(spec))
+        return call
 
-    steps.intercept(look)
+    dispatch.on_call(look)

@@ -130,6 +130,8 @@ def _memory_facts(arm: Mapping[str, Any]) -> list[tuple[str, str]]:
     memory += f": {_memory_parts(arm)}"
     if arm["held_bytes"] > 0.01 * arm["peak_bytes"]:
         memory += f". The script holds {units.size(arm['held_bytes'])} more, outside its step"
+    if arm["init_peak_bytes"] > arm["peak_bytes"] + arm["held_bytes"]:
+        memory += f". Before its step it needs {units.size(arm['init_peak_bytes'])}"
     facts = [("memory", memory)]
     for name in arm["not_in_peak"]:
         facts.append(("not in the peak", f"{name}, whose size only a real GPU tells"))

@@ -52,7 +52,9 @@ def _for_measuring(rounds: bool, *qkv: jax.Array, **options: Any) -> jax.Array:
         def own(x: jax.Array, axis: int) -> jax.Array:
             return jax.lax.dynamic_index_in_dim(x, head * x.shape[axis] // heads, axis)
 
-        by_head = {name: own(options[name], 1) for name in ("bias", "mask") if name in options}
+        by_head: dict[str, Any] = {
+            name: own(options[name], 1) for name in ("bias", "mask") if name in options
+        }
         return jax.nn.dot_product_attention(own(q, 2), own(k, 2), own(v, 2), **options | by_head)
 
     return short(jnp.moveaxis(jax.lax.map(one, jnp.arange(heads))[..., 0, :], 0, 2))

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from jaxrig.hooks import dispatch, steps
+from jaxrig.hooks import dispatch, jaxprs, steps
 from jaxrig.hooks.dispatch import Call
 from jaxrig.rewrite import batch, options
 from jaxrig.rewrite.gathering import Gatherer
@@ -84,6 +84,7 @@ class Sharder:
         self._settings, self._record = settings, record
         self.splits_state = settings.fsdp
         self._has_seen_one = False
+        self._latest = _Split()
         self._is_withdrawn = False  # once a step has shown shardings of the script's own
         self._splits: weakref.WeakKeyDictionary[Any, _Split] = weakref.WeakKeyDictionary()
 
@@ -212,6 +213,25 @@ class Sharder:
         detail = f"{name}'s {batch.describe(jaxpr, axes)} {also} split over {count} devices"
         return _Split(changes | {"in_shardings": tuple(given)}, detail)
 
+    def gathered_again(self, step: Call) -> int:
+        """The bytes of its state, if a loop in it would gather one weight in each iteration.
+
+        That is where whole weights are faster: over microbatches, or over a recurrence. Frozen
+        weights would stay as the script holds them, so with those it is 0.
+        """
+        if self._useless or self._obstacle(step):
+            return 0
+        jaxpr, axes = step.jaxpr, batch.axes(step.jaxpr, step.arguments)
+        state = {n: a for n, a in enumerate(jaxpr.in_avals) if n not in axes and self._is_split(a)}
+        if not axes or state.keys() & batch.not_state(jaxpr):
+            return 0
+        shapes = {aval.shape for aval in state.values()}
+        for scan in (each for each in jaxprs.equations_of(jaxpr) if each.primitive.name == "scan"):
+            constants = scan.invars[: jaxprs.scan_parts(scan)[0]]
+            if any(each.aval.shape in shapes for each in constants):
+                return sum(aval.size * aval.dtype.itemsize for aval in state.values())
+        return 0
+
     def withdraws(self, step: Call) -> bool:
         """Whether it stops placing new arrays now. JAX's caches must then forget how it did."""
         if self._is_withdrawn or self._useless or self._obstacle(step) != batch.PLACES_ITSELF:
@@ -222,13 +242,17 @@ class Sharder:
     def step(self, call: Call) -> Call:
         name = call.parameters["name"]
         if obstacle := self._useless or self._obstacle(call):
-            self._note(name, reason=f"{name} is not split: {obstacle}")
+            self._latest = _Split(reason=f"{name} is not split: {obstacle}")
             return self._any_call(call)
         if call.jaxpr not in self._splits:
-            split = self._splits[call.jaxpr] = self._split_step(call)
-            self._note(name, split.detail, split.reason)
-        changes = self._splits[call.jaxpr].changes
+            self._splits[call.jaxpr] = self._split_step(call)
+        self._latest = self._splits[call.jaxpr]
+        changes = self._latest.changes
         return self._on_mesh(call, changes) if changes else self._any_call(call)
+
+    def tell(self, name: str) -> None:
+        """Of the latest step, once that is the one that will run."""
+        self._note(name, self._latest.detail, self._latest.reason)
 
     def install(self) -> list[steps.Undo]:
         """All but the hook for `step`."""
