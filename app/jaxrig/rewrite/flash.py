@@ -48,16 +48,19 @@ def _for_measuring(rounds: bool, *qkv: jax.Array, **options: Any) -> jax.Array:
     if rows * heads * queries * k.shape[1] <= _MOST_MEASURED_SCORES:
         return short(jax.nn.dot_product_attention(q, k, v, **options))
 
-    def one(head: jax.Array) -> jax.Array:
+    def one(head: jax.Array, q: jax.Array) -> jax.Array:
+        """Its result takes its queries' place."""
+
         def own(x: jax.Array, axis: int) -> jax.Array:
             return jax.lax.dynamic_index_in_dim(x, head * x.shape[axis] // heads, axis)
 
         by_head: dict[str, Any] = {
             name: own(options[name], 1) for name in ("bias", "mask") if name in options
         }
-        return jax.nn.dot_product_attention(own(q, 2), own(k, 2), own(v, 2), **options | by_head)
+        result = jax.nn.dot_product_attention(own(q, 2), own(k, 2), own(v, 2), **options | by_head)
+        return jax.lax.dynamic_update_index_in_dim(q, result, head, 2)
 
-    return short(jnp.moveaxis(jax.lax.map(one, jnp.arange(heads))[..., 0, :], 0, 2))
+    return short(jax.lax.fori_loop(0, heads, one, q))
 
 
 def _check_matmuls(editor: Editor, body: Body, candidate: Candidate) -> None:

@@ -25,6 +25,7 @@ from jaxrig.rewrite.body import IDENTITIES, Level, Site
 from jaxrig.rewrite.editing import Rounding
 
 _FILL = 1e4  # a mask's fill is this large, and would hide the other values in a norm
+_LARGE_ELEMENTS = 2**22
 _INLINED = ("jit", "checkpoint", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
 # These cannot make a relative error much larger, so their results are not looked at.
 _HARMLESS = IDENTITIES | frozenset(
@@ -193,9 +194,11 @@ class Walk:
         if seen := inside.intersection(_SEEN_OUTSIDE):
             raise Unmeasurable(f"the loss depends on {min(seen)}, which must not run twice")
         roundings, given = self._roundings(equation), [each.exact for each in inputs]
+        starts_anew = roundings and name in jaxprs.PRODUCTS
+        if starts_anew and equation.outvars[0].aval.size >= _LARGE_ELEMENTS:
+            given = self._after_errors(given)
         own = roundings[0].exact if roundings else None
         exact = rounded = [own(*given)] if own else _apply(equation, given)
-        starts_anew = roundings and name in jaxprs.PRODUCTS
         causes = () if starts_anew else _causes(inputs)
         if causes:
             given = [each.as_rounded for each in inputs]
@@ -209,6 +212,14 @@ class Walk:
         for value in values:
             self._look(name, value)
         return values
+
+    def _after_errors(self, operands: list[Any]) -> list[Any]:
+        """Nothing else needs an error, so XLA would leave them to the end, and keep every twin."""
+        if jax.sharding.get_abstract_mesh().manual_axes:  # a barrier would change their types
+            return operands
+        operands, errors = jax.lax.optimization_barrier((operands, self.vector()))
+        self.errors[:] = [errors]
+        return operands
 
     def _look(self, name: str, value: Value) -> None:
         """Not at a lone number: a sum that happens to be near 0 does not change its gradient."""
