@@ -11,7 +11,7 @@ from rewrite import OWN, jaxrig
 UNEDITED = OWN / "large_gpt.py"
 BY_HAND = Path(__file__).resolve().parents[1] / "examples/fsdp_script.py"
 LARGER = "--layers=44 --width=6144"
-MANY_ROWS = "--loop --layers=6 --width=2048 --length=2048 --vocab=1024 --rows=144"
+MANY_ROWS = "--layers=6 --width=2048 --length=2048 --vocab=1024 --rows=144"
 # The script, its arguments, and the settings.
 CASES = {
     "scanned": (UNEDITED, "", "rewrite=auto target.count=8"),
@@ -19,7 +19,9 @@ CASES = {
     "by_hand": (BY_HAND, "", "target.count=8"),
     "20b": (UNEDITED, LARGER, "rewrite=auto rewrite.donate=true target.count=8"),
     "20b_by_hand": (BY_HAND, LARGER, "target.count=8"),
-    "many_rows": (UNEDITED, MANY_ROWS, "rewrite=auto target.count=1"),
+    "many_rows": (UNEDITED, f"--loop {MANY_ROWS}", "rewrite=auto target.count=1"),
+    "many_rows_by_hand": (BY_HAND, MANY_ROWS, "target.count=1"),
+    "fp8": (UNEDITED, "--loop", "rewrite=[auto,fp8] target.count=8"),
 }
 
 

@@ -1,6 +1,7 @@
 """What `rewrite=fast` gains on three ordinary programs, and what it costs.
 
 speed      estimated on one H100: as written, rewritten, and written by hand in bf16 with cuDNN
+fp8        estimated on one H100: `rewrite=fp8` over `fast`, by the model's width
 losses     measured on CPU: the loss after 200 steps, as written and rewritten
 start      measured on CPU: the time from launch to the first step
 measuring  measured on CPU: what it keeps in fp32, and what it adds to the start and to a long run
@@ -28,7 +29,8 @@ OWN = Path(__file__).resolve().parent / "programs"
 NAMES = ("plain_gpt", "linen_gpt", "nnx_resnet")
 JAXRIG = [sys.executable, "-m", "jaxrig"]
 # The small sizes are under the default limit, and would not be rewritten.
-ON_CPU = ["gpu=cpu", "launch.processes=1", "launch.compile_cache=false", "rewrite.min_flops=0"]
+ON_CPU = ["gpu=cpu", "launch.processes=1", "launch.compile_cache=false"]
+ON_CPU += ["rewrite.min_flops=0", "rewrite.fp8_width=128"]
 STEPS, LAST_STEPS = 200, 20
 LONG_RUN = 10_000
 
@@ -57,6 +59,14 @@ def speed(arguments: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, cells[0], cells[1], f"{gain:.2f}", cells[2], f"{share:.2f}"]
 
 
+def fp8(_: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["width", "rewrite=fast", "rewrite=fp8", "gain"]
+    for width in (1024, 2048, 4096):
+        sizes = ["--loop", "--layers=8", f"--width={width}", "--length=2048", "--rows=4"]
+        times = [arm["step_seconds"] for arm in planned("fast,fp8", [OWN / "large_gpt.py", *sizes])]
+        yield [str(width), *map(units.seconds, times), f"{times[0] / times[1]:.2f}"]
+
+
 def trained(name: str, rewrite: str, steps: int) -> list[float]:
     script = [OWN / f"{name}.py", "--small", f"--steps={steps}"]
     printed = jaxrig("run", *ON_CPU, f"rewrite={rewrite}", script=script)
@@ -64,12 +74,21 @@ def trained(name: str, rewrite: str, steps: int) -> list[float]:
 
 
 def losses(arguments: argparse.Namespace) -> Iterator[list[str]]:
-    yield ["program", "first", "last", "rewrite=fast", "apart", f"apart, mean of {LAST_STEPS}"]
+    yield ["program", "first", "last", "rewrite", "its last", "apart", f"mean of {LAST_STEPS}"]
     for name in arguments.names:
-        written, fast = (trained(name, rewrite, STEPS) for rewrite in ("none", "fast"))
-        ends = [sum(each[-LAST_STEPS:]) for each in (written, fast)]
-        apart = (f"{fast[-1] / written[-1] - 1:+.2%}", f"{ends[1] / ends[0] - 1:+.2%}")
-        yield [name, *(f"{loss:.4f}" for loss in (written[0], written[-1], fast[-1])), *apart]
+        written = trained(name, "none", STEPS)
+        for rewrite in ("fast", "fp8") if "gpt" in name else ("fast",):  # convolutions have no FP8
+            ours = trained(name, rewrite, STEPS)
+            ends = [sum(each[-LAST_STEPS:]) for each in (written, ours)]
+            apart = (f"{ours[-1] / written[-1] - 1:+.2%}", f"{ends[1] / ends[0] - 1:+.2%}")
+            yield [
+                name,
+                f"{written[0]:.4f}",
+                f"{written[-1]:.4f}",
+                rewrite,
+                f"{ours[-1]:.4f}",
+                *apart,
+            ]
 
 
 def _times(launch: Callable[[str], Any], rounds: int) -> list[str]:
@@ -129,6 +148,7 @@ def measuring(arguments: argparse.Namespace) -> Iterator[list[str]]:
 
 PARTS = {
     "speed": (speed, "Times are estimated for one H100, and peaks are read from the compiler."),
+    "fp8": (fp8, "Times are estimated for one H100."),
     "losses": (losses, "Measured on CPU."),
     "start": (start, "Measured on CPU, for the whole command."),
     "measuring": (measuring, "Measured on CPU; the long run is extrapolated."),

@@ -16,12 +16,13 @@ from jax.sharding import PartitionSpec as P
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--layers", type=int, default=32)
 parser.add_argument("--width", type=int, default=4096)
+parser.add_argument("--vocab", type=int, default=32000)
 parser.add_argument("--length", type=int, default=4096, help="tokens in a row")
 parser.add_argument("--rows", type=int, default=2, help="on each device")
 parser.add_argument("--steps", type=int, default=10)
 args = parser.parse_args()
 
-VOCAB, HEAD_WIDTH = 32000, 128
+VOCAB, HEAD_WIDTH = args.vocab, 128
 ATTENTION = "cudnn" if jax.default_backend() == "gpu" else "xla"
 mesh = Mesh(np.array(jax.devices()), ("fsdp",))
 optimizer = optax.adamw(3e-4)

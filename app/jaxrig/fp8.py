@@ -70,12 +70,16 @@ def _by_rows(x: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
     return with_layout_constraint(quantize(x.reshape(-1, x.shape[-1]), scale, dtype), _BY_ROWS)
 
 
-def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """`x` as an operand of the pattern above."""
+def _with_scale(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     scale = checkpoint_name(scale_for(row_maxima(x).max(), dtype), SCALE)
     # The scale needs a pass of its own. Without this, XLA hands `x` to the second pass in fp32.
     x, scale = jax.lax.optimization_barrier((x, scale))
-    return dequantize(_by_rows(x, scale, dtype), scale, x.dtype)
+    return _by_rows(x, scale, dtype), scale
+
+
+def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` as an operand of the pattern above."""
+    return dequantize(*_with_scale(x, dtype), x.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -120,3 +124,19 @@ def linear(
 ) -> jax.Array:
     """The `dot_general` of an nnx.Linear. `kernel` comes from `dequantize` already."""
     return _matmul(rounds, x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+
+def _product(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
+    saved = [jax.lax.optimization_barrier(_with_scale(each, VALUES)) for each in (x, kernel)]
+    return dequantize(*saved[0], x.dtype) @ dequantize(*saved[1], x.dtype), saved
+
+
+def _product_backward(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = (dequantize(x8, scale, g.dtype) for x8, scale in saved)
+    return _backward((GRADIENTS,), (x, kernel), g)
+
+
+# Of two matrices that nobody has rounded. It saves them in FP8, so the backward pass has the
+# pattern also where a scan hands them over.
+product = jax.custom_vjp(lambda x, kernel: _product(x, kernel)[0])
+product.defvjp(_product, _product_backward)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxrig.plan import checks
+
 from jaxrig.report.plan import plan_facts
 
 pytestmark = pytest.mark.compiler
@@ -27,6 +29,13 @@ def planted(shared_plan):
 
 def advice_of(arm):
     return {advice["kind"]: f"{advice['evidence']}; {advice['remedy']}" for advice in arm["advice"]}
+
+
+def test_a_wrapper_is_named_only_where_the_host_would_bound_the_step():
+    (advice,) = checks.of_host(("nnx.jit", 0.054), 0.05, 602)
+    assert advice["kind"] == "host_bound"
+    assert "nnx.jit takes the host 54.0 ms a call with 602 arrays" in advice["evidence"]
+    assert checks.of_host(("nnx.jit", 0.054), 0.5, 602) == []
 
 
 def test_a_sound_script_gets_no_advice(planted):

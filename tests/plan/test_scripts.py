@@ -86,6 +86,20 @@ def test_an_nnx_model_made_eagerly_takes_no_host_memory(plan):
     assert arm["function"] == "update"
     assert arm["memory_bytes"]["arguments"] == pytest.approx(3 * 4 * GIB / 8, rel=0.01)
     assert arm["host_peak_bytes"] < 1.5 * GIB
+    assert arm["init_peak_bytes"] >= 4 * GIB  # the weight was whole before the script split it
+    assert arm["host_seconds"] > 0
+
+
+def test_an_initializer_that_needs_more_than_the_step_does_not_fit(plan):
+    code = """
+        def init(key):
+            return jnp.sort(jax.random.normal(key, (2**18, 2**16)), 0)[:1024, :1024]
+        jax.jit(train)(jax.jit(init)(jax.random.key(0)), np.ones((8, 1024), np.float32))
+    """
+    (arm,) = plan("target.count=1", "--", write(plan, code)).values()
+    assert arm["peak_bytes"] < GIB < 64 * GIB < arm["init_peak_bytes"]
+    assert not arm["fits"]
+    assert arm["advice"][-1]["evidence"].startswith("before its step, the script needs")
 
 
 def test_a_named_function_is_planned_when_it_is_compiled_ahead_of_time(plan):

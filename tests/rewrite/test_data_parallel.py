@@ -236,7 +236,7 @@ def test_only_a_first_step_on_one_device_is_warned_of(script, warnings, capfd):
         with_own_data()
     finally:
         undo()
-    assert capfd.readouterr().err.count("devices; rewrite=data_parallel uses them all") == warnings
+    assert capfd.readouterr().err.count("rewrite=data_parallel uses them all") == warnings
 
 
 SCRIPT = """

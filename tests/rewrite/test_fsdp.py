@@ -14,8 +14,9 @@ from flax import nnx, serialization
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrig.hooks import steps
+from jaxrig.rewrite import options
 from jaxrig.util.errors import UsageError
-from support.fitting import TOKENS, fitted, loss_of, new_params, new_state, new_step, train
+from support.fitting import TOKENS, fitted, loss_of, needing, new_params, new_state, new_step, train
 
 same = partial(np.testing.assert_allclose, rtol=1e-5)
 X = np.random.default_rng(0).standard_normal((16, 32), np.float32)
@@ -192,3 +193,42 @@ def test_matmuls_are_measured_on_the_split_step():
         train(new_step(), steps=1)
         assert 0 < record()["worst_error"] < 0.05
         assert "7 matmuls in bf16" in record()["summary"]
+
+
+def accumulating_step():
+    @jax.jit
+    def step(params, tokens):
+        def one(total, rows):
+            return jax.tree.map(jnp.add, total, jax.grad(loss_of)(params, rows)), None
+
+        total, _ = jax.lax.scan(one, params, tokens)
+        return total
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("peaks", "split"), [((8,), False), ((12, 8), True)], ids=["whole fits", "only split fits"]
+)
+def test_auto_keeps_weights_whole_where_a_loop_would_gather_them_again(peaks, split):
+    tokens = TOKENS.reshape(2, 8, -1)
+    wanted = accumulating_step()(new_params(), tokens)
+    with fitted(needing(*peaks), fsdp=True, remat=True, may_replicate=True) as record:
+        got = accumulating_step()(new_params(), tokens)
+        assert is_split(got) == split
+        rewrites = [row["rewrite"] for row in record()["changed"]]
+        assert rewrites == ["fsdp" if split else "data_parallel", "remat"]
+        assert "with nothing recomputed" in record()["summary"]
+    jax.tree.map(partial(same, atol=1e-5), got, wanted)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_auto_splits_the_weights_of_layers_and_sizes_the_thresholds_by_one(scanned, monkeypatch):
+    flag = "xla_gpu_all_gather_combine_threshold_bytes"
+    assumed = ((flag, "999"), ("xla_gpu_all_reduce_combine_threshold_bytes", "set by the script"))
+    monkeypatch.setenv("XLA_FLAGS", f"--{flag}=999")
+    with fitted(fsdp=True, remat=True, may_replicate=True, assumed_flags=assumed):
+        traced = new_step(scanned=scanned).trace(new_state(), TOKENS)
+        assert is_split(new_params())
+    assert options.layer_bytes(traced.jaxpr) == 2 * 32 * 128 * 4
+    assert traced._params["compiler_options_kvs"] == ((flag, 2**20),)

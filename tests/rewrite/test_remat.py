@@ -7,21 +7,9 @@ import numpy as np
 import pytest
 
 from jaxrig.hooks import jaxprs
-from jaxrig.rewrite.fitting import Gauge
-from support.fitting import LAYERS, TOKENS, fitted, layer, new_state, new_step, train
+from support.fitting import LAYERS, TOKENS, fitted, layer, needing, new_state, new_step, train
 
 same = partial(np.testing.assert_allclose, rtol=1e-5)
-GIB = 2**30
-
-
-def needing(*gibibytes):
-    """A device of 10 GiB, on which each try of the step needs the next of these."""
-    peaks = iter(gibibytes)
-
-    def parts(_):
-        return {"arguments": 2 * GIB, "results": 2 * GIB, "temporaries": (next(peaks) - 4) * GIB}
-
-    return Gauge(parts=parts, pool_bytes=lambda: 10 * GIB)
 
 
 def matmuls(step):

@@ -114,18 +114,25 @@ def test_each_attention_is_compared_on_the_gpu_and_the_ranks_agree(cli, gpus):
     assert verdicts in ({"None"}, {"differs"})
 
 
-def test_auto_splits_a_script_for_one_gpu_and_chooses_as_plan_does(cli, gpus):
-    sizes = "--layers=2 --width=256 --head=64 --vocab=512 --length=256 --rows=8 --steps=2"
-    script = ("--", ROOT / "benchmarks/programs/large_gpt.py", *sizes.split())
-    words = ("rewrite=auto", "rewrite.peak_gib=0.001", "rewrite.tolerance=null")
-    said = cli(*words, "run_dir=out", *script, **gpus(2)).ok().err
-    (arm,) = cli("plan", "--json", "target.gpu=h100", "target.count=2", *words, *script).json()[
-        "arms"
-    ]
-    needs = []
-    for text in (said, arm["rewrites"]["summary"]):
-        assert "of its state are split over 2 devices" in text
-        assert re.search("everything recomputed in 1 block; .* 1 of 1 attention fused", text)
-        needs.append(float(re.search(r"needs (\S+) MiB", text)[1]))
-    assert needs[0] == pytest.approx(needs[1], rel=0.05)
+LIVE_PEAKS = """
+import runpy, sys, jax
+runpy.run_path(sys.argv.pop(1))
+print(*(device.memory_stats()["peak_bytes_in_use"] for device in jax.devices()))
+"""
+
+
+@pytest.mark.parametrize("count", [2])
+def test_auto_fits_a_script_to_the_pool_as_plan_does_and_has_its_peak(cli, gpus, count):
+    sizes = f"--layers=8 --width=1024 --vocab=1024 --length=1024 --rows={12 * count} --steps=2"
+    program = ROOT / "benchmarks/programs/large_gpt.py"
+    script = ("--", cli.write("job.py", LIVE_PEAKS), program, *sizes.split())
+    words = ("rewrite=auto", "rewrite.tolerance=null")
+    ran = cli(*words, "run_dir=out", *script, **gpus(count)).ok()
+    target = ("target.gpu=h100", f"target.count={count}", "++env.XLA_CLIENT_MEM_FRACTION=0.07")
+    (arm,) = cli("plan", "--json", *target, *words, *script).json()["arms"]  # with as small a pool
+    for text in (ran.err, arm["rewrites"]["summary"]):
+        assert f"of its state are split over {count} devices" in text
+        assert re.search("outputs recomputed in 1 block; .* 1 of 1 attention fused", text)
+    expected = max(arm["peak_bytes"] + arm["held_bytes"], arm["init_peak_bytes"])
+    assert list(map(int, ran.out.split()[-count:])) == pytest.approx([expected] * count, rel=0.05)
     assert arm["attention"] == "cudnn"

@@ -8,9 +8,11 @@ import numpy as np
 import optax
 
 import support.devices  # noqa: F401 (it sets up the CPU devices)
+from jaxrig.rewrite.fitting import Gauge
 from jaxrig.rewrite.passes import Rewrites
 from jaxrig.rewrite.settings import Settings
 
+GIB = 2**30
 WIDTH, LAYERS, VOCABULARY = 32, 3, 64
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (16, 9), np.int32)
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
@@ -80,3 +82,13 @@ def train(step, state=None, tokens=TOKENS, steps=3):
         state, loss = step(state, tokens)
         losses.append(float(loss))
     return state, losses
+
+
+def needing(*gibibytes):
+    """A device of 10 GiB, on which each try of the step needs the next of these."""
+    peaks = iter(gibibytes)
+
+    def parts(_):
+        return {"arguments": 2 * GIB, "results": 2 * GIB, "temporaries": (next(peaks) - 4) * GIB}
+
+    return Gauge(parts=parts, pool_bytes=lambda: 10 * GIB)

@@ -52,7 +52,8 @@ _REMEDIES = {
     ),
     rf"RESOURCE_EXHAUSTED|{_OUT_OF_MEMORY}": (
         "out of memory: lower train.batch_per_device, use model.remat=full, parallel=fsdp or "
-        "lora.rank=16, or raise ++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
+        "lora.rank=16; for a script, rewrite=auto or a smaller batch; or raise "
+        "++env.XLA_CLIENT_MEM_FRACTION (`jaxrig plan` shows what fits)"
     ),
     r"DNN library initialization failed|Failed to initialize DNN|dnn_support != nullptr"
     r"|CUDNN_STATUS_(?:NOT_INIT|ALLOC|SUBLIBRARY)": (

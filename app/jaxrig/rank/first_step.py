@@ -44,7 +44,9 @@ def watch_devices(spec: RankSpec, refuse: Refuse) -> steps.Undo:
         if devices > 1 or count == 1:
             return
         if spec.processes == 1:
-            warn(f"{name} runs on 1 of the {count} devices; rewrite=data_parallel uses them all")
+            warn(
+                f"{name} runs on 1 of the {count} devices; rewrite=auto or rewrite=data_parallel uses them all"
+            )
         elif spec.automatic:
             refuse(_copies(name, spec))
         elif spec.rank == 0:

@@ -73,9 +73,7 @@ def _in_fp8(linear: Equation, swapped: bool, *operands: jax.Array) -> jax.Array:
         for x, axes in zip(operands, contracting, strict=True)
     )
     x, weight = (right, left.T) if swapped else (left, right.T)
-    largest = jnp.abs(jax.lax.stop_gradient(weight)).max()
-    product = fp8.linear(x, fp8.rounded_within(weight, largest, fp8.VALUES))
-    wanted = linear.outvars[0].aval
+    product, wanted = fp8.product(x, weight), linear.outvars[0].aval
     return jnp.copy((product.T if swapped else product).reshape(wanted.shape).astype(wanted.dtype))
 
 
