@@ -45,7 +45,8 @@ def watch_devices(spec: RankSpec, refuse: Refuse) -> steps.Undo:
             return
         if spec.processes == 1:
             warn(
-                f"{name} runs on 1 of the {count} devices; rewrite=auto or rewrite=data_parallel uses them all"
+                f"{name} runs on 1 of the {count} devices; "
+                "rewrite=auto or rewrite=data_parallel uses them all"
             )
         elif spec.automatic:
             refuse(_copies(name, spec))
