@@ -146,7 +146,7 @@ def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator
         if reason:
             yield equation
             continue
-        if equation.primitive.name in _ARITHMETIC:
+        if len(equation.invars) > 1 or equation.primitive.name in _ARITHMETIC:  # it may round
             editor.rounds(body, site, equation, rounded=partial(bf16.rounded, equation))
         yield from twins.narrowed(equation)
 

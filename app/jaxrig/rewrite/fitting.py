@@ -132,9 +132,8 @@ class Fitter:
         if self._settings.fp8_flags and options.has_fp8(traced):
             flags = options.merged(call, dict(self._settings.fp8_flags))
             call = call._replace(parameters=call.parameters | {"compiler_options_kvs": flags})
-        verdict = (
-            self._verdict(call) if self._settings.remat and traced not in self._settled else {}
-        )
+        is_open = self._settings.remat and traced not in self._settled
+        verdict = self._verdict(call) if is_open else {}
         if verdict is None:
             return None
         self._settled.add(traced)

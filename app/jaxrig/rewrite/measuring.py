@@ -163,10 +163,9 @@ class Walk:
                 needed.update(jaxprs.variables(self._inputs(equation)))
                 chosen.append((equation, is_needed))
         for equation, is_needed in reversed(chosen):
+            inputs = list(map(read, self._inputs(equation)))
             with equation.ctx.manager:
-                values = self._equation(
-                    equation, list(map(read, self._inputs(equation))), is_needed
-                )
+                values = self._equation(equation, inputs, is_needed)
             known |= zip(equation.outvars, values, strict=False)
         return list(map(read, results))
 
