@@ -79,7 +79,8 @@ def _with_scale(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
 
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """`x` as an operand of the pattern above."""
-    return dequantize(*_with_scale(x, dtype), x.dtype)
+    x8, scale = _with_scale(x, dtype)
+    return dequantize(x8, scale, x.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -128,7 +129,8 @@ def linear(
 
 def _product(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
     saved = [jax.lax.optimization_barrier(_with_scale(each, VALUES)) for each in (x, kernel)]
-    return dequantize(*saved[0], x.dtype) @ dequantize(*saved[1], x.dtype), saved
+    left, right = (dequantize(x8, scale, x.dtype) for x8, scale in saved)
+    return left @ right, saved
 
 
 def _product_backward(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:

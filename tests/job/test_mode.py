@@ -104,7 +104,8 @@ def test_auto_splits_only_a_script_that_is_one_process(tmp_path):
 
     assert is_split("auto", ONE_DEVICE)
     assert is_split("fsdp", PRINTS_ITS_RANK)
-    assert not is_split("auto", PRINTS_ITS_RANK)
+    assert is_split("auto", PRINTS_ITS_RANK)
+    assert not is_split("auto", "import jax\njax.distributed.initialize()")
     assert not is_split("[auto,data_parallel]", ONE_DEVICE)
     with pytest.raises(UsageError, match="rewrite=fsdp runs a script as one process"):
         is_split("fsdp", ONE_DEVICE, count=16)

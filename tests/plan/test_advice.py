@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from jaxrig.plan import checks
-
 from jaxrig.report.plan import plan_facts
 
 pytestmark = pytest.mark.compiler

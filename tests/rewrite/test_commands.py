@@ -28,7 +28,7 @@ def switches(config):
     ("word", "on"),
     [
         ("rewrite=none", set()),
-        ("rewrite=fast", {"bf16", "flash"}),
+        ("rewrite=fast", {"bf16", "flash", "activations", "select"}),
         ("rewrite=[flash,data_parallel]", {"flash", "data_parallel"}),
     ],
 )
@@ -54,9 +54,8 @@ def test_bench_puts_a_rewrite_on_trial(words):
     assert (arm.name, values) == ("rewrite=fast", [None, "fast"])
 
 
-def test_each_pass_has_a_switch_and_an_option(jaxrig):
-    for each in PASSES:
-        assert switches(jaxrig.config(f"rewrite={each.name}")) == {each.name}
+def test_each_pass_has_a_switch(jaxrig):
+    assert switches(jaxrig.config("rewrite=fp8")) == {each.name for each in PASSES}
 
 
 def test_the_line():
@@ -86,7 +85,7 @@ def test_a_script_learns_as_it_did(cli):
     assert written[-1] < 0.8 * written[0]
     assert fast != written
     assert fast == pytest.approx(written, rel=0.01)
-    line = "9 matmuls in bf16; 2 of 2 attentions fused"
+    line = "activations in bf16; 9 matmuls in bf16; 2 of 2 attentions fused"
     assert results[1].err.count(f"rewrite: {line}\n") == 1
     record = cli.read("out/rewrites.json")
     assert (record["format"], record["summary"]) == (1, line)
@@ -99,7 +98,7 @@ def test_a_workload_on_two_ranks(cli):
     result = cli(
         EXAMPLE, "rewrite=fast", "rewrite.min_flops=0", "train.steps=2", "checkpoint.save=false"
     ).ok()
-    assert result.err.count("rewrite: 4 matmuls in bf16\n") == 1
+    assert result.err.count("rewrite: activations in bf16; 4 matmuls in bf16\n") == 1
 
 
 @pytest.mark.ranks

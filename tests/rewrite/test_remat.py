@@ -70,6 +70,6 @@ def test_the_cpu_has_no_limit():
     with fitted(remat=True) as record:
         train(new_step(), steps=1)
         assert record()["summary"] == (
-            "nothing was changed; nothing is recomputed in step: its memory has no known limit; "
+            "nothing is recomputed in step: its memory has no known limit; "
             "rewrite.peak_gib sets one"
         )

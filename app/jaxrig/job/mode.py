@@ -40,8 +40,8 @@ def _for_splitting(rewrite: str, config: Config, launchers: int) -> Choice:
     return Choice(mode="per_node", automatic=asked == "auto", why=why)
 
 
-def _by_source(script: tuple[str, ...], launchers: int, python_path: str) -> Choice:
-    found = sources.search(script, python_path)
+def _by_source(script: tuple[str, ...], launchers: int, python_path: str, splits: bool) -> Choice:
+    found = sources.search(script, python_path, strong=splits and launchers == 1)
     if found.sign:
         return Choice(automatic=True, why=f"one process per GPU, since {found.sign}")
     no_sign = "it shows no sign of ranks"
@@ -70,4 +70,4 @@ def choose(
     if not script:
         return Choice(automatic=True)
     python_path = config.env.get("PYTHONPATH", environ.get("PYTHONPATH"))
-    return _by_source(script, launchers, str(python_path or ""))
+    return _by_source(script, launchers, str(python_path or ""), config.rewrite.auto)

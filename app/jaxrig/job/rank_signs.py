@@ -8,16 +8,16 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+# Many a script for one device has these, if only to log them.
+_COUNTING = (
+    *("jax.process_index", "jax.process_indices", "jax.process_count"),
+    *("jax.host_id", "jax.host_ids", "jax.host_count"),
+)
 # Each stands for all that is under it too.
 _NAMES = (
     "jax.distributed",
     "jax._src.distributed",
-    "jax.process_index",
-    "jax.process_indices",
-    "jax.process_count",
-    "jax.host_id",
-    "jax.host_ids",
-    "jax.host_count",
+    *_COUNTING,
     "jax.make_array_from_process_local_data",
     "jax.experimental.multihost_utils",
     "keras.distribution.initialize",
@@ -125,6 +125,7 @@ def _of_variables(nodes: list[ast.AST], names: Names) -> Iterator[Sign]:
             yield Sign(key.lineno, f"the variable {key.value!s}")
 
 
-def first(nodes: list[ast.AST], names: Names) -> Sign | None:
-    """`nodes` are all of one file."""
-    return min([*_of_names(nodes, names), *_of_variables(nodes, names)], default=None)
+def first(nodes: list[ast.AST], names: Names, strong: bool) -> Sign | None:
+    """`nodes` are all of one file. `strong`: only a sign that does more than count processes."""
+    signs = [*_of_names(nodes, names), *_of_variables(nodes, names)]
+    return min((each for each in signs if not (strong and each.name in _COUNTING)), default=None)

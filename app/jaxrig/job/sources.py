@@ -130,12 +130,12 @@ def _imports(nodes: list[ast.AST], names: Names) -> Iterator[str]:
 
 
 @lru_cache(MOST_FILES)  # each arm of a bench asks anew
-def _facts(source: bytes, file: str) -> _Facts:
+def _facts(source: bytes, file: str, strong: bool) -> _Facts:
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(source)))
         names = Names(nodes)
-        sign = rank_signs.first(nodes, names)
+        sign = rank_signs.first(nodes, names, strong)
         return _Facts(sign, tuple(_imports(nodes, names)), tuple(_folders(nodes, names, file)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return _Facts()
@@ -153,7 +153,8 @@ def _shown(file: str) -> str:
 class _Reader:
     """Goes through the imports in their order, nearest first."""
 
-    def __init__(self, folders: Sequence[str], own_package: str = "") -> None:
+    def __init__(self, folders: Sequence[str], strong: bool, own_package: str = "") -> None:
+        self._strong = strong
         self._folders = [os.path.abspath(each) for each in folders]
         self._own_package = own_package  # it is read even where it is installed
         self._imports: deque[str] = deque()
@@ -209,7 +210,7 @@ class _Reader:
             self._whole = False
             return
         self._bytes += len(source)
-        facts = _facts(source, file)
+        facts = _facts(source, file, self._strong)
         if facts.sign:
             self._sign = f"{_shown(file)}:{facts.sign.line} has {facts.sign.name}"
         added = [os.path.abspath(each) for each in facts.folders if "\0" not in each]
@@ -236,16 +237,16 @@ class _Reader:
         return Search(self._sign, self._whole)
 
 
-def search(script: Sequence[str], python_path: str = "") -> Search:
+def search(script: Sequence[str], python_path: str = "", strong: bool = False) -> Search:
     """`script` is the words after `--`, and `python_path` the PYTHONPATH that it will have."""
     others = [each for each in python_path.split(os.pathsep) if each]
     if script[0] == "-m":
         module = script[1]
-        reader = _Reader([os.curdir, *others], own_package=module.partition(".")[0])
+        reader = _Reader([os.curdir, *others], strong, own_package=module.partition(".")[0])
         return reader.follow(f"{module}.__main__")
     path = os.path.abspath(script[0])
     if os.path.isdir(path) or (os.path.isfile(path) and zipfile.is_zipfile(path)):
-        return _Reader([path, *others]).follow("__main__")
-    reader = _Reader([os.path.dirname(os.path.realpath(path)), *others])
+        return _Reader([path, *others], strong).follow("__main__")
+    reader = _Reader([os.path.dirname(os.path.realpath(path)), *others], strong)
     reader.read(path)
     return reader.follow()

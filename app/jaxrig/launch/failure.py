@@ -47,6 +47,9 @@ _REMEDIES = {
         "++xla.flags.xla_gpu_enable_command_buffer="
     ),
     rf"Failed to load in-memory CUBIN.*{_OUT_OF_MEMORY}": f"loading a kernel {_LOWER_FRACTION}",
+    r"sharding passed to deserialization should be specified": (
+        "the checkpoint may be of other devices: give Orbax the initial state as the target"
+    ),
     r"No space left on device|Disk quota exceeded": (
         "free space, or set run_dir or checkpoint.dir to another disk"
     ),

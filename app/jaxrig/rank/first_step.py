@@ -24,7 +24,7 @@ def _copies(name: str, spec: RankSpec) -> UsageError:
     return UsageError(
         f"{name} runs on one device, so each of the {spec.processes} ranks would train a copy of "
         "its own",
-        remedy="choose rewrite=data_parallel to split its batch over a host's GPUs, "
+        remedy="choose rewrite=data_parallel or fsdp to split it over a host's GPUs, "
         "launch.mode=per_node to run it as under python, or launch.mode=per_gpu if each rank is "
         "meant to have a step of its own, as for seeds",
     )

@@ -37,6 +37,8 @@ def join(spec: RankSpec) -> None:
     import jax
 
     startup.let_gloo_listen_on(spec.own_address)
+    if spec.processes == 1:  # its CPU devices need no sockets, which are ten times as slow
+        jax.config.update("jax_cpu_collectives_implementation", None)
     channel.emit("joining")
     _wait_for_coordinator(spec)
     jax.config.update("jax_check_proxy_envs", False)  # no_grpc_proxy is set

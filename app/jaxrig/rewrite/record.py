@@ -15,6 +15,7 @@ NO_SUM = "an outer product"
 NARROW = "narrower than rewrite.fp8_width"
 HEAD = "the head is never in FP8"
 _USUAL = (SMALL, NO_PARAMETERS, NOT_FP32, NO_SUM, HEAD)
+_OF_STEPS = ("data_parallel", "fsdp", "remat")
 _HOPELESS = 10
 _MOST_REASONS = 3  # in the line
 _MOST_FUNCTIONS = 50  # a script may take gradients at ever new shapes
@@ -58,7 +59,8 @@ def summary(entries: Sequence[Entry], changes: Sequence[str]) -> str:
     first_of: dict[str | None, Entry] = {}
     for entry in left:
         first_of.setdefault(entry.reason, entry)
-    parts = list(changes) or ["nothing was changed"]
+    is_of_step = all(entry.rewrite in _OF_STEPS for entry in entries)  # another line has the rest
+    parts = list(changes) or ([] if is_of_step else ["nothing was changed"])
     if kept:
         worst = f"{kept[0].source or 'one'} {would_be_off(kept[0].error or 0)}"
         parts.append(f"{len(kept)} kept in fp32: {worst}")
