@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.data import chats as forms
-from jaxrig.data import corpus
+from jaxrig.data import corpus, forms
 from jaxrig.data.batch import pack
 from jaxrig.data.conversations import Chats
 from jaxrig.llama.suiting import suited

@@ -1,27 +1,10 @@
-"""A record as a conversation, in the form that chat templates take. Four forms are read:
-
-{"messages": [{"role": ..., "content": ...}]}       OpenAI's and Transformers'
-{"conversations": [{"from": ..., "value": ...}]}    ShareGPT's
-{"prompt": ..., "completion": ...}                  each a text, or a list of messages
-{"instruction": ..., "input": ..., "output": ...}   Alpaca's
-"""
+"""Messages as people write them, in the form that chat templates take."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrig.config.schema import DataConfig
-from jaxrig.data import records
 from jaxrig.util.errors import UsageError, closest
-from jaxrig.util.text import open_text
 
-LISTS = ("messages", "conversations", "conversation")
-_PAIRS = (("prompt", "completion"), ("instruction", "output"))
-KEY_FIELDS = (*LISTS, *(first for first, _ in _PAIRS))  # every record has one of these
-FIELDS = (*KEY_FIELDS, "completion", "output", "input", "system", "history", "tools")
-FIELDS += ("chat_template_kwargs",)
 MOST_MESSAGES = 1000  # the template runs twice for each answer, so the time goes with the square
 ASSISTANT = "assistant"
 _CALL = "function_call"  # ShareGPT's role for a tool call, whose value is the call as JSON
@@ -37,18 +20,7 @@ class Chat(NamedTuple):
     variables: dict[str, Any]  # more for the template, such as the tools
 
 
-def _plain(names: Iterable[Any]) -> set[str]:
-    return {str(name).strip().lower() for name in names}
-
-
-def has_form(names: Iterable[Any], field: str | None = None) -> bool:
-    """Whether a record with these fields is a conversation. `field` may name its list."""
-    plain = _plain(names)
-    lists = _plain([field] if field else LISTS)
-    return bool(plain & lists) or any(plain.issuperset(pair) for pair in _PAIRS)
-
-
-def _decoded(value: Any, what: str, kind: type) -> Any:
+def decoded(value: Any, what: str, kind: type) -> Any:
     """A table's cell holds a list or an object as JSON."""
     if isinstance(value, str):
         try:
@@ -64,7 +36,7 @@ def _decoded(value: Any, what: str, kind: type) -> Any:
     return value
 
 
-def _text(value: Any, what: str) -> str:
+def text_of(value: Any, what: str) -> str:
     if value is None or value != value:  # NaN is how pandas writes a missing value
         return ""
     if isinstance(value, str):
@@ -101,68 +73,17 @@ def _message(given: Any, number: int) -> tuple[dict[str, Any], bool]:
     role = _role(own.get("role") or own.get("from"), what)
     content = own.get("value") if own.get("content") is None else own["content"]
     if role == _CALL:
-        call = {"type": "function", "function": _decoded(content, what, dict)}
+        call = {"type": "function", "function": decoded(content, what, dict)}
         role, content, more = ASSISTANT, "", more | {"tool_calls": [call]}
     elif not (role in ("tool", "ipython") and isinstance(content, dict)):
-        content = _text(content, f"the content of {what}")
+        content = text_of(content, f"the content of {what}")
     has_words = role == ASSISTANT and bool(str(content).strip() or more.get("tool_calls"))
     is_wanted = own.get("weight") != 0 and own.get("train") is not False
     return {"role": role, "content": content, **more}, has_words and is_wanted
 
 
-def _turns(value: Any, name: str, role: str) -> list[Any]:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        return value
-    return [{"role": role, "content": _text(value, f"the field {name!r}")}]
-
-
-def _alpaca(record: dict[str, Any]) -> list[Any]:
-    texts = [_text(record.get(name), f"the field {name!r}") for name in ("instruction", "input")]
-    pairs = [
-        *_decoded(record.get("history") or [], "the field 'history'", list),
-        ["\n\n".join(text for text in texts if text.strip()), record["output"]],
-    ]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise UsageError(
-            "the field 'history' is no list of pairs", remedy="give [[question, answer]]"
-        )
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", ASSISTANT), pair, strict=True)
-    ]
-
-
-def _given(record: dict[str, Any], field: str | None) -> tuple[list[Any], int]:
-    """The messages as the record has them, and how many of them are its prompt."""
-    lists = [name for name in _plain([field] if field else LISTS) if name in record]
-    filled = sorted(name for name in lists if record[name])
-    if filled:
-        return _decoded(record[filled[0]], f"the field {filled[0]!r}", list), 0
-    if record.keys() >= {"prompt", "completion"}:
-        prompt = _turns(record["prompt"], "prompt", "user")
-        return prompt + _turns(record["completion"], "completion", ASSISTANT), len(prompt)
-    if record.keys() >= {"instruction", "output"}:
-        return _alpaca(record), 0
-    if lists:
-        return [], 0
-    raise UsageError(
-        f"this is no conversation; its fields are {', '.join(map(repr, list(record)[:12]))}",
-        remedy="give every record messages, conversations, prompt and completion, or "
-        "instruction and output",
-    )
-
-
-def chat_of(record: Any, field: str | None = None) -> Chat:
-    if record is None:
-        return Chat([], [], {})
-    if not isinstance(record, dict):
-        raise UsageError(
-            f"it holds {type(record).__name__} where a record should be",
-            remedy='give objects such as {"messages": [...]}',
-        )
-    record = {str(name).strip().lower(): value for name, value in record.items()}
-    given, in_prompt = _given(record, field)
+def make(given: list[Any], in_prompt: int, system: str, variables: dict[str, Any]) -> Chat:
+    """The first `in_prompt` of the messages are never learnt."""
     if len(given) > MOST_MESSAGES:
         raise UsageError(
             f"it has {len(given):,} messages, and the limit is {MOST_MESSAGES:,}",
@@ -170,93 +91,7 @@ def chat_of(record: Any, field: str | None = None) -> Chat:
         )
     turns = [_message(each, number) for number, each in enumerate(given, 1)]
     turns = [(message, learnt and n >= in_prompt) for n, (message, learnt) in enumerate(turns)]
-    system = _text(record.get("system"), "the field 'system'")
     if system and turns and turns[0][0]["role"] != "system":
         turns.insert(0, ({"role": "system", "content": system}, False))
-    variables = _decoded(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
-    if record.get("tools"):
-        variables = variables | {"tools": _decoded(record["tools"], "the field 'tools'", list)}
     answers = [number for number, (_, learnt) in enumerate(turns) if learnt]
     return Chat([message for message, _ in turns], answers, variables)
-
-
-Place = Callable[[], str]  # finding a line takes time, so it is done only for an error
-
-
-def rows_of(whole: Any, field: str | None) -> list[Any]:
-    """Of a file that is one JSON object: a conversation, or a table of them."""
-    if not isinstance(whole, dict):
-        return [whole]
-    for rows in whole.values():
-        is_table = isinstance(rows, list) and rows and isinstance(rows[0], dict)
-        if is_table and has_form(rows[0], field):
-            return rows
-    return [whole]
-
-
-def _json(path: Path, field: str | None) -> Iterator[tuple[Place, Any]]:
-    with open_text(path, newline="\n") as file:
-        values = records.JsonValues(path, file)
-        in_array = values.peek() == "["
-        for number, value in enumerate(values):
-            if number or in_array:
-                yield values.place, value
-                continue
-            first = values.place()
-            rows = [value] if values.peek() else rows_of(value, field)
-            for count, row in enumerate(rows, 1):
-                yield partial(str, first if row is value else f"{path}, record {count}"), row
-
-
-def _csv(path: Path, field: str | None) -> Iterator[tuple[Place, Any]]:
-    names = [field] if field else KEY_FIELDS
-    found = (name for name in names if records.matching(records.csv_names(path, name), name))
-    for line, header, row in records.csv_rows(path, next(found, names[0])):
-        yield partial(str, f"{path}, line {line}"), dict(zip(header, row, strict=False))
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives each object the keys of all others, as nulls, which a template would print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _table(path: Path, kind: str, field: str | None) -> Iterator[tuple[Place, Any]]:
-    def columns(names: list[str]) -> list[str]:
-        wanted = (*FIELDS, field or records.DEFAULT_FIELD)
-        return [name for each in wanted for name in records.matching(names, each)] or names[:1]
-
-    for number, row in enumerate(records.table_rows(path, kind, columns), 1):
-        yield partial(str, f"{path}, row {number}"), {k: _without_nulls(row[k]) for k in row}
-
-
-def read(path: Path, kind: str, field: str | None) -> Iterator[tuple[Place, Any]]:
-    if kind == "JSON":
-        return _json(path, field)
-    return _csv(path, field) if kind == "CSV" else _table(path, kind, field)
-
-
-def first_record(kinds: dict[Path, str], field: str | None) -> dict[str, Any]:
-    for path, kind in kinds.items():
-        if kind == "CSV":
-            names = [field] if field else KEY_FIELDS
-            headers = (records.csv_names(path, name) for name in names)
-            header = next((each for each in headers if has_form(each, field)), None)
-            if header is None:
-                return {}
-        if kind in records.READERS:
-            for _, record in read(path, kind, field):
-                if record is not None:
-                    return record if isinstance(record, dict) else {}
-    return {}
-
-
-def are_conversations(record: dict[str, Any], data: DataConfig) -> bool:
-    """By the first record. Where it has a text as well, that is read, unless the settings ask."""
-    asked = data.loss == "answers" or data.chat_template is not None
-    texts = [record[name] for name in records.matching(record, data.field)]
-    if data.field and texts:
-        value = texts[0]
-        return asked or (isinstance(value, list) and any(isinstance(x, dict) for x in value))
-    return not data.field and has_form(record) and (asked or not texts)

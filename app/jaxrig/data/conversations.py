@@ -25,7 +25,7 @@ from typing import IO, TypedDict
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import cache, chats, tokenizer
+from jaxrig.data import cache, chats, forms, tokenizer
 from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
 from jaxrig.data.batch import ORDERS, Batch, pack, packed_row
 from jaxrig.data.records import READERS
@@ -95,9 +95,9 @@ def _write(
     )
     told = time.monotonic()
     for path, kind in kinds.items():
-        for place, record in chats.read(path, kind, config.data.field):
+        for place, record in forms.read(path, kind, config.data.field):
             try:
-                chat = chats.chat_of(record, config.data.field)
+                chat = forms.chat_of(record, config.data.field)
                 marked = _marked(chat, config, answers)
             except UsageError as error:
                 raise UsageError(f"{place()}: {error.cause}", **error.details) from None

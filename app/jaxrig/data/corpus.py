@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import chats, files, tokenizer
+from jaxrig.data import files, forms, tokenizer
 from jaxrig.data.batch import ORDERS, Batch, isolated_row, packed_row
 from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
 from jaxrig.data.records import READERS
@@ -197,7 +197,7 @@ def _report(config: Config, training: Training) -> None:
         unit, count = "conversation", len(training.trained)
         rows = f"{training.windows:,} rows of {training.seq_len}"
         say(f"  packed into {rows}, {training.fill:.1%} full")
-    elif not config.data.field and chats.has_form(chats.first_record(kinds, None)):
+    elif not config.data.field and forms.has_form(forms.first_record(kinds, None)):
         say("  its records are conversations too: to train on their answers, set data.loss=answers")
     if training.held_out:
         total = count + training.held_out

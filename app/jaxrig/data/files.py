@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxrig.config.schema import DataConfig
-from jaxrig.data import chats, records, splits
+from jaxrig.data import forms, records, splits
 from jaxrig.util import text
 from jaxrig.util.errors import UsageError
 from jaxrig.util.folders import read_record
@@ -80,8 +80,8 @@ def of_key(data: DataConfig, key: str) -> Selection:
 
 
 def are_conversations(data: DataConfig, key: str) -> bool:
-    record = chats.first_record(of_key(data, key).kinds, data.field)
-    return chats.are_conversations(record, data)
+    record = forms.first_record(of_key(data, key).kinds, data.field)
+    return forms.are_conversations(record, data)
 
 
 def select(
@@ -215,7 +215,7 @@ def _kind(path: Path, text_field: str | None) -> str:
         return TOKENS
     opening = start.decode(text.encoding_of(start), "replace")
     opens_a_record = re.match(r'[\s\[]*\{\s*"', opening)
-    names = [text_field] if text_field else [records.DEFAULT_FIELD, *chats.KEY_FIELDS]
+    names = [text_field] if text_field else [records.DEFAULT_FIELD, *forms.KEY_FIELDS]
     wanted = "|".join(re.escape(json.dumps(name)) for name in names)
     if opens_a_record and re.search(rf"({wanted})\s*:", opening, re.IGNORECASE):
         return "JSON"
@@ -229,7 +229,7 @@ def _is_metadata(path: Path, text_field: str | None) -> bool:
     whole = read_record(path)
     if not whole:
         return path.read_bytes().strip() == b"{}"
-    if chats.has_form(chats.rows_of(whole, text_field)[0], text_field):
+    if forms.has_form(forms.rows_of(whole, text_field)[0], text_field):
         return False
     outer = text_field and text_field.partition(".")[0]
     rows = [row for row in records.unwrapped(whole, text_field) if isinstance(row, dict)]
