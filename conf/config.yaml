@@ -109,11 +109,12 @@ train:
   eval_sequences: 64 # at most this many sequences or conversations are scored
 
 data:
-  path: null # a file, folder or glob of documents, conversations or tokens; default: the checkpoint's, else Python's library source
+  path: null # a file, folder, glob or Hugging Face data set of documents, conversations or tokens; default: the checkpoint's, else Python's library source
   synthetic: false # random tokens
   dtype: auto # of the tokens in .bin files that have no header or index
   tokenizer: null # a hub id, a folder or a tokenizer.json; default: the pretrained model's, else bytes
   field: null # the text field of JSON, CSV and Parquet documents; default: text, in any letter case
+  columns: {} # the fields that are the prompt, completion, system and so on, as in data.columns.prompt=[title,body]
   validation: null # like path
   held_out: null # the share of data.path kept for validation; default: 0.01 where one is needed
   order: null # of each epoch: shuffled or strided; default: that of the checkpoint, else shuffled
@@ -143,6 +144,13 @@ export:
   step: null # the checkpoint to export; default: the newest
   dtype: fp32 # or bf16, which is half the size but rounds small updates away
   adapter: false # of a LoRA run: write an adapter for PEFT, and not the merged model
+
+generate:
+  prompt: null # for `jaxrig generate`: a user's message, or with no chat template the text to go on from
+  system: null # a system prompt before it
+  tokens: 128 # the most that an answer may have
+  temperature: 0 # 0 takes the likeliest token; a higher one samples, by train.seed
+  samples: 3 # held-out prompts that are answered after a fine-tuning on conversations
 
 target: # for plan and tune
   gpu: null # default: this host's GPU, else h100

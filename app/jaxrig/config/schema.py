@@ -56,6 +56,7 @@ BATCH_AXES = ("dp", "fsdp")
 
 TRANSFORMER = "jaxrig.workload.transformer.Transformer"
 # Far above real use. Past them, a typing slip would take the host's memory before any error.
+_MOST_GENERATED, _MOST_SAMPLES = 4096, 32
 MOST_HOSTS = 4096
 MOST_DEVICES_PER_HOST = 256
 MOST_DEVICES = 65536
@@ -215,6 +216,7 @@ class DataConfig(Section):
     dtype: Annotated[str, one_of("auto", "uint8", "uint16", "uint32", "int32", "int64")]
     tokenizer: str | None
     field: str | None
+    columns: Pairs
     validation: str | None
     held_out: Annotated[Number, Le(0.5)] | None
     order: Annotated[str, one_of("shuffled", "strided")] | None
@@ -261,6 +263,15 @@ class ExportConfig(Section):
     dtype: _Dtype
     adapter: bool
     step: Count | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(Section):
+    prompt: str | None
+    system: str | None
+    tokens: Annotated[Count, Le(_MOST_GENERATED)]
+    temperature: Number
+    samples: Annotated[Whole, Le(_MOST_SAMPLES)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -341,6 +352,7 @@ class Config(Section):
     run_dir: str | None
     profile: bool
     export: ExportConfig
+    generate: GenerateConfig
     rewrite: RewriteConfig
     lora: LoraConfig
     # The keys that the user set, in any way. jaxrig may choose the others to suit the data.

@@ -18,6 +18,8 @@ class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     answers: list[int]  # the messages that are to be learnt
     variables: dict[str, Any]  # more for the template, such as the tools
+    joint: str | None = None  # of a pair of texts: what stands between them where no template does
+    unused: tuple[str, ...] = ()  # the record's fields that were not read
 
 
 def decoded(value: Any, what: str, kind: type) -> Any:

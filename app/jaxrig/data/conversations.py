@@ -95,9 +95,9 @@ def _write(
     )
     told = time.monotonic()
     for path, kind in kinds.items():
-        for place, record in forms.read(path, kind, config.data.field):
+        for place, record in forms.read(path, kind, config.data):
             try:
-                chat = forms.chat_of(record, config.data.field)
+                chat = forms.chat_of(record, config.data)
                 marked = _marked(chat, config, answers)
             except UsageError as error:
                 raise UsageError(f"{place()}: {error.cause}", **error.details) from None

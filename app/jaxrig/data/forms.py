@@ -78,7 +78,8 @@ def _given(record: dict[str, Any], field: str | None) -> tuple[list[Any], int]:
     )
 
 
-def chat_of(record: Any, field: str | None = None) -> Chat:
+def chat_of(record: Any, data: DataConfig) -> Chat:
+    field = data.field
     if record is None:
         return Chat([], [], {})
     if not isinstance(record, dict):
@@ -146,10 +147,14 @@ def _table(path: Path, kind: str, field: str | None) -> Iterator[tuple[Place, An
         yield partial(str, f"{path}, row {number}"), {k: _without_nulls(row[k]) for k in row}
 
 
-def read(path: Path, kind: str, field: str | None) -> Iterator[tuple[Place, Any]]:
+def _read(path: Path, kind: str, field: str | None) -> Iterator[tuple[Place, Any]]:
     if kind == "JSON":
         return _json(path, field)
     return _csv(path, field) if kind == "CSV" else _table(path, kind, field)
+
+
+def read(path: Path, kind: str, data: DataConfig) -> Iterator[tuple[Place, Any]]:
+    return _read(path, kind, data.field)
 
 
 def first_record(kinds: dict[Path, str], field: str | None) -> dict[str, Any]:
@@ -161,7 +166,7 @@ def first_record(kinds: dict[Path, str], field: str | None) -> dict[str, Any]:
             if header is None:
                 return {}
         if kind in records.READERS:
-            for _, record in read(path, kind, field):
+            for _, record in _read(path, kind, field):
                 if record is not None:
                     return record if isinstance(record, dict) else {}
     return {}
