@@ -26,11 +26,12 @@ import numpy as np
 
 from jaxrig.config.schema import Config
 from jaxrig.data import cache, chats, forms, tokenizer
-from jaxrig.data.answers import Answers, Marked, Template, prints_date, sources
+from jaxrig.data.answers import Answers, Marked
 from jaxrig.data.batch import ORDERS, Batch, pack, packed_row
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
 from jaxrig.data.stream import Stream
+from jaxrig.data.templates import Template, prints_date, sources
 from jaxrig.util.errors import UsageError, say
 from jaxrig.util.folders import stamps
 
