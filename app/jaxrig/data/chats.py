@@ -1,6 +1,7 @@
 """Messages as people write them, in the form that chat templates take."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxrig.util.errors import UsageError, closest
@@ -11,7 +12,10 @@ _CALL = "function_call"  # ShareGPT's role for a tool call, whose value is the c
 _ROLES = {name: name for name in ("system", "developer", "user", ASSISTANT, "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "observation": "tool"}
 _ROLES |= {_CALL: _CALL}
-_OURS = ("role", "from", "content", "value", "weight", "train")  # other keys go to the template
+MARKS = ("weight", "train", "loss", "label", "training", "trainable", "learn", "loss_weight")
+_OURS = ("role", "from", "content", "value", *MARKS)  # other keys go to the template
+_SAYS = dict.fromkeys(["1", "1.0", "true", "yes"], True)
+_SAYS |= dict.fromkeys(["0", "0.0", "false", "no"], False)
 
 
 class Chat(NamedTuple):
@@ -52,6 +56,22 @@ def text_of(value: Any, what: str) -> str:
     raise UsageError(f"{what} is not text", remedy="give a string; images and sound are not read")
 
 
+def is_wanted(fields: Mapping[str, Any]) -> bool:
+    """By the marks that trainers put on an answer. A missing or an empty one says nothing."""
+    wanted = True
+    for name, value in fields.items():
+        word = str(value).strip().lower()
+        if str(name).strip().lower() not in MARKS or word in ("none", "nan", ""):
+            continue
+        if word not in _SAYS:
+            raise UsageError(
+                f"{name!r} is {str(value)[:40]!r}, and an answer either counts or does not",
+                remedy=f"give 1 or 0 there, or rename {name!r} if it means something else",
+            )
+        wanted &= _SAYS[word]
+    return wanted
+
+
 def _role(given: Any, what: str) -> str:
     name = str(given).strip().lower()
     if name not in _ROLES:
@@ -80,8 +100,7 @@ def _message(given: Any, number: int) -> tuple[dict[str, Any], bool]:
     elif not (role in ("tool", "ipython") and isinstance(content, dict)):
         content = text_of(content, f"the content of {what}")
     has_words = role == ASSISTANT and bool(str(content).strip() or more.get("tool_calls"))
-    is_wanted = own.get("weight") != 0 and own.get("train") is not False
-    return {"role": role, "content": content, **more}, has_words and is_wanted
+    return {"role": role, "content": content, **more}, has_words and is_wanted(own)
 
 
 def make(given: list[Any], in_prompt: int, system: str, variables: dict[str, Any]) -> Chat:

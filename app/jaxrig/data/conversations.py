@@ -51,6 +51,7 @@ class Entry(TypedDict):
     conversations: int
     counted: int
     end_tokens: list[int]
+    added_tokens: list[int]  # those that occur
     remarks: dict[str, int]
     example: str  # the first conversation, with what counts in «marks»
 
@@ -92,8 +93,16 @@ def _write(
 ) -> Entry:
     tokens, lengths, hashes = files
     entry = Entry(
-        format=FORMAT, tokens=0, conversations=0, counted=0, end_tokens=[], remarks={}, example=""
+        format=FORMAT,
+        tokens=0,
+        conversations=0,
+        counted=0,
+        end_tokens=[],
+        added_tokens=[],
+        remarks={},
+        example="",
     )
+    occurs = np.zeros(answers.words.size, bool)
     told = time.monotonic()
     for path, kind in kinds.items():
         for place, record in forms.read(path, kind, config.data):
@@ -105,6 +114,7 @@ def _write(
             if marked is None:
                 continue
             ids, counted = answers.encode(marked)
+            occurs[ids] = True
             tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
             lengths.write(np.array([len(ids)], DTYPE).data)
             hashes.write(_hash(chat))
@@ -116,6 +126,7 @@ def _write(
                 told = time.monotonic()
                 say(f"tokenizing {path}: {entry['conversations']:,} conversations")
     entry["end_tokens"], entry["remarks"] = sorted(answers.end_tokens), dict(answers.remarks)
+    entry["added_tokens"] = sorted(each for each in answers.words.added().values() if occurs[each])
     return entry
 
 

@@ -56,6 +56,18 @@ def _named(stated: Any) -> dict[str, str]:
     return {_DEFAULT: stated} if stated else {}
 
 
+def more_files(config: Config) -> dict[str, Path]:
+    """The tokenizer's named templates, by their paths within its folder."""
+    named, files = tokenizer.source(config), tokenizer.tokenizer_files(config)
+    if not (named and files):
+        return {}
+    key, name = named
+    folder = files[0].parent
+    if not Path(name).expanduser().is_file():
+        folder = hub.fetch(name, [tokenizer.MAIN, f"{_MORE}/*.jinja"], key)
+    return {f"{_MORE}/{path.name}": path for path in sorted(folder.glob(f"{_MORE}/*.jinja"))}
+
+
 def sources(config: Config) -> dict[str, str]:
     """The templates by name. Files of their own come before those inside JSON."""
     if config.data.chat_template is not None:
@@ -63,10 +75,7 @@ def sources(config: Config) -> dict[str, str]:
     named, files = tokenizer.source(config), tokenizer.files_by_name(config)
     assert named is not None
     key, name = named
-    folder = files[tokenizer.MAIN].parent
-    if not Path(name).expanduser().is_file():
-        folder = hub.fetch(name, [tokenizer.MAIN, f"{_MORE}/*.jinja"], key)
-    found = {path.stem: _read(path) for path in folder.glob(f"{_MORE}/*.jinja")}
+    found = {path.stem: _read(path) for path in more_files(config).values()}
     if tokenizer.TEMPLATE in files:
         found[_DEFAULT] = _read(files[tokenizer.TEMPLATE])
     for file in ("tokenizer_config.json", "chat_template.json"):
