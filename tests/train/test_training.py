@@ -126,6 +126,7 @@ def test_with_no_learning_the_fp32_export_is_its_source_in_any_number_of_files(c
         models.EXPECTED["qwen2"]["loss"], abs=1e-4
     )
     monkeypatch.setattr(export, "FILE_BYTES", 8000)
+    monkeypatch.setattr(export.saved, "FILE_BYTES", 8000)
     out = export.export(config_of(*saving, f"export.dir={cli.folder / 'hf'}", "export.dtype=fp32"))
     places = cli.read("hf/model.safetensors.index.json")["weight_map"]
     assert len(set(places.values())) > 5
