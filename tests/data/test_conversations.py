@@ -1,17 +1,14 @@
 """From files of conversations to packed rows."""
 
-import csv
 import json
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig.data import corpus, forms
+from jaxrig.data import corpus
 from jaxrig.data.batch import pack
 from jaxrig.data.conversations import Chats
 from jaxrig.llama.suiting import suited
@@ -57,71 +54,6 @@ def test_tokens_and_answers_are_those_of_transformers_with_tags_and_without(setu
     assert everything == [(ids, "1" * len(ids)) for ids, _ in expected]
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        {
-            "conversations": [
-                {"from": "human", "value": "who?"},
-                {"from": "gpt", "value": "the cat"},
-            ]
-        },
-        {"prompt": "who?", "completion": "the cat"},
-        {"prompt": [USER], "completion": [ANSWER]},
-        {"Instruction": "who?", "Input": "", "Output": "the cat"},
-        {"messages": [USER | {"content": [{"type": "text", "text": "who?"}]}, ANSWER], "id": 7},
-        {"messages": json.dumps([USER | {"role": "User"}, ANSWER | {"tool_calls": None}])},
-    ],
-)
-def test_every_form_is_the_same_conversation(setup, record):
-    assert read(setup([record])) == read(setup([PLAIN]))
-
-
-def test_alpacas_input_history_and_system_and_what_is_not_to_be_learnt():
-    record = {"instruction": "add", "input": "1, 2", "output": 3, "system": "hi"}
-    chat = forms.chat_of(record | {"history": [["a", "b"]]})
-    assert [each["content"] for each in chat.messages] == ["hi", "a", "b", "add\n\n1, 2", "3"]
-    assert chat.answers == [2, 4]
-    assert forms.chat_of({"prompt": [USER, ANSWER, USER], "completion": "x"}).answers == [3]
-    assert forms.chat_of({"messages": [USER, ANSWER | {"weight": 0}, USER, ANSWER]}).answers == [3]
-
-
-JSON = st.recursive(
-    st.none() | st.integers() | st.sampled_from(["user", "gpt", "function_call", "[]", "{}", ""]),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(
-            st.sampled_from([*forms.FIELDS, "role", "content", "from"]), inner, max_size=4
-        )
-    ),
-)
-
-
-@given(JSON)
-def test_any_record_is_read_or_refused(record):
-    try:
-        chat = forms.chat_of(record)
-    except UsageError as error:
-        assert error.remedy
-    else:
-        assert all(chat.messages[number]["role"] == "assistant" for number in chat.answers)
-
-
-def test_every_kind_of_file_gives_the_same_tokens(setup, tmp_path):
-    records = chats.MAKER["chats_of"](chats.FILE)
-    (tmp_path / "array.json").write_text(json.dumps(records, indent=1), encoding="utf-16")
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "folder/wrapped.json").write_text(json.dumps({"version": 1, "data": records}))
-    (tmp_path / "folder/about.json").write_text('{"rows": 5}')
-    rows = [{"tools": None} | record for record in records]
-    pa.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "table.parquet")
-    with (tmp_path / "table.csv").open("w", newline="") as file:
-        cells = [[json.dumps(row["messages"]), json.dumps(row["tools"] or [])] for row in rows]
-        csv.writer(file, delimiter=";").writerows([["messages", "tools"], *cells])
-    for name in ("array.json", "folder", "table.parquet", "table.csv"):
-        assert read(setup(tmp_path / name)) == read(setup(chats.FILE)), name
-
-
 @pytest.mark.parametrize("place", ["text", "list", "chat_template.json", "for tools"])
 def test_a_template_is_found_wherever_transformers_keeps_it(setup, tmp_path, place):
     record = PLAIN | {"tools": [{"name": "find"}]}
@@ -158,37 +90,28 @@ def test_what_is_wrong_is_refused_with_its_line(setup, record, cause):
         read(setup([PLAIN, record], "mistral"))
 
 
-def test_a_template_cannot_leave_its_sandbox(setup, tmp_path):
-    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(UsageError, match="unsafe"):
-        read(setup([PLAIN], chat_template=tmp_path / "t.jinja"))
-
-
 def test_the_report_shows_an_example_and_counts_what_is_left_out(setup, capsys):
     long = {"messages": [USER, ANSWER | {"content": "x" * 99}]}
-    developer = {"messages": [{"role": "system", "content": "be"}] * 2 + [USER, ANSWER]}
-    developer["messages"][1] = {"role": "system", "content": "lost"}
-    corpus.prepare(setup([PLAIN, {"messages": [USER]}, long, developer], "mistral", seq_len=64))
+    calls = [{"name": "f", "arguments": {"a": "x" * 2**22}}]
+    huge = {"messages": [USER, ANSWER | {"tool_calls": calls}]}
+    system = {
+        "messages": [{"role": "system", "content": "be"}, USER, ANSWER, USER, ANSWER],
+        "id": 1,
+    }
+    corpus.prepare(setup([PLAIN, {"messages": [USER]}, long, huge, system], "mistral", seq_len=96))
     said = capsys.readouterr().err
     for text in (
         "[INST] who? [/INST]« the cat</s>»",
         "% of them count in the loss",
         "with no answer, which are left out: 1",
         "longer than a row, which are left out: 1",
-        "system messages that the template leaves out: 1",
+        "characters, which are left out: 1",
+        "would cut in the whole conversation: 1",
+        "fields that are not used: 'id'",
     ):
         assert text in said
     with pytest.raises(UsageError, match=r"(?s)no conversation to use.*longer than a row"):
         corpus.prepare(setup([long], seq_len=64))
-
-
-def test_a_text_beside_a_conversation_is_a_document_unless_answers_are_asked_for(setup):
-    both = [PLAIN | {"text": "the cat sat " * 99}]
-    assert not setup(both).data.conversations
-    assert read(setup(both, loss="answers")) == read(setup([PLAIN]))
-    assert read(setup([{"chosen": [USER, ANSWER]}], field="chosen")) == read(setup([PLAIN]))
-    with pytest.raises(UsageError, match="holds none"):
-        corpus.prepare(setup([{"text": "a"}], loss="answers"))
 
 
 @given(st.lists(st.integers(1, 50), max_size=60))

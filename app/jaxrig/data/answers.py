@@ -1,28 +1,40 @@
-"""A conversation's text by its chat template, its tokens, and which of them are its answers.
+"""A conversation as texts in which its answers count, and their tokens.
 
-An answer runs from after its generation prompt through its end token. Few templates say where that
-is, and the text of the first turns need not be the start of the whole text: Qwen3's drops earlier
-reasoning, and Mistral's moves the system prompt to the last question. So each answer is found in
-the whole text itself, by rendering it once more with that answer replaced. What differs is the
-answer's body. The generation prompt stands just before it, and the end token just after.
+The rule: all that an answer says is in the tokens that count, once, and nothing else counts. And
+the answer is shown what came before it. Templates are written for using a model, so they break
+that: they cut reasoning, move the system prompt, or have no place for a call. Each answer is
+therefore checked in the whole text. One that fails there gets a text of its own, which ends with
+it, as when the model gives it. If it fails there too, the data is refused.
 """
 
 import contextlib
 import itertools
 import re
+import time
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrig.data.chats import ASSISTANT, Chat
-from jaxrig.data.templates import Template
+from jaxrig.data import marks
+from jaxrig.data.chats import REASONING, Chat, with_reasoning
+from jaxrig.data.frame import Frame
+from jaxrig.data.marks import THINKS, THOUGHT, Marks
+from jaxrig.data.spans import Messages, Span, Text
+from jaxrig.data.templates import Refusal, Template
 from jaxrig.data.tokenizer import Subwords
 from jaxrig.util.errors import UsageError
 
-_STAND_IN = "\ue000"  # a character for private use
-_ANCHOR_CHARACTERS = 8  # of the text before an answer, where a template adds no generation prompt
+MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
+MOST_SECONDS = 30  # for one conversation
+APART = "more sequences, for answers that the template would cut in the whole conversation"
+_HIDDEN = "\ue001"  # stands for the end of a thought, where a template would cut there
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_REMEDIES = {
+    marks.OF_REASONING: "put the reasoning into the answer's content, or remove it",
+    marks.OF_CALL: "write the calls into the content, as the model is to spell them",
+    marks.OF_TEXT: "join that text to a message that the template shows, or remove it",
+}
 
 
 class Marked(NamedTuple):
@@ -30,86 +42,156 @@ class Marked(NamedTuple):
     spans: list[tuple[int, int]]  # of the answers, in characters
 
 
-def _shared_start(one: str, other: str) -> int:
-    if one.startswith(other):
-        return len(other)
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[:middle] == other[:middle] else (low, middle - 1)
-    return low
+class _Lost(UsageError):
+    """A piece of a message. With no `kind`, it is there, but not once and on its own."""
+
+    def __init__(self, chat: Chat, number: int, kind: str | None) -> None:
+        self.kind = kind
+        what = f"message {number + 1} ({chat.messages[number]['role']})"
+        cause, remedy = f"repeats {what}, or mixes it with others", "look at what it writes"
+        if number == marks.TOOLS:
+            cause = "leaves out the tools, so their tool calls would come from nowhere"
+            remedy = "describe them in the system prompt, and remove `tools`"
+        elif kind:
+            cause, remedy = f"leaves out the {kind} of {what}", _REMEDIES[kind]
+        super().__init__(
+            f"the chat template {cause}", remedy=f"{remedy}; or give data.chat_template another"
+        )
+
+
+def _with_thought_inside(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    if REASONING in message:
+        content = f"{THINKS}\n{message[REASONING].strip()}\n{THOUGHT}\n\n{content}"
+    elif THINKS not in content:  # the generation prompt has opened it
+        content = f"{THINKS}\n{content}"
+    return with_reasoning(message, None) | {"content": content}
+
+
+class _View:
+    """Some messages through the template. `hides`: it does not see the last one's thought end."""
+
+    def __init__(self, frame: Frame, chat: Chat, deadline: float, hides: bool = False) -> None:
+        self._frame, self.chat, self._deadline, self._hides = frame, chat, deadline, hides
+        self._text, self._marks = Text(chat.messages, self._render, frame.tokens), Marks(chat)
+        self.text = self._text.text
+        self._places = self._marks.places(self._render(self._marks.messages, marked=True))
+        self._spans: dict[int, Span] = {}
+
+    def _render(self, messages: Messages, prompt: bool = False, marked: bool = False) -> str:
+        if time.monotonic() > self._deadline:
+            raise UsageError(
+                f"its template takes over {MOST_SECONDS} s for it, which is the limit",
+                remedy="split the conversation, or give data.chat_template a simpler template",
+            )
+        variables = self._marks.variables if marked else self.chat.variables
+        if not self._hides or len(messages) < len(self.chat.messages):
+            return self._frame.render(messages, variables, prompt)
+        *before, last = messages
+        last = last | {"content": last["content"].replace(THOUGHT, _HIDDEN)}
+        return self._frame.render([*before, last], variables, prompt).replace(_HIDDEN, THOUGHT)
+
+    def span(self, number: int) -> Span:
+        """Of an answer that is whole here. Raises _Lost or Refusal."""
+        if number not in self._spans:
+            if kind := self._marks.lost_of(self._places, number):
+                raise _Lost(self.chat, number, kind)
+            span = self._text.span(number)
+            if span is None or self._marks.is_repeated(self._places, number):
+                raise _Lost(self.chat, number, None)
+            if kind := marks.unsaid(self.chat.messages[number], self.text[span.start : span.end]):
+                raise _Lost(self.chat, number, kind)
+            self._spans[number] = span
+        return self._spans[number]
+
+    def take(self, waiting: list[int]) -> list[Span]:
+        """From the end of `waiting`, the answers that are right here."""
+        spans: list[Span] = []
+        with contextlib.suppress(_Lost, Refusal):
+            while waiting and not self._marks.lost_before(self._places, waiting[-1]):
+                span = self.span(waiting[-1])
+                if span.end_token is None or (spans and span.end > spans[0].start):
+                    break
+                spans.insert(0, span)
+                waiting.pop()
+        return spans
+
+    def prompt(self, number: int) -> str:
+        """Some templates show the system prompt only where a question is the last message."""
+        if not self._marks.lost_before(self._places, number):
+            return self.text[: self.span(number).start]
+        shown = self._marks.places(self._render(self._marks.messages[:number], True, marked=True))
+        if lost := self._marks.lost_before(shown, number):
+            raise _Lost(self.chat, *lost)
+        return self._render(self.chat.messages[:number], True)
 
 
 class Answers:
-    def __init__(self, template: Template, words: Subwords) -> None:
-        self.template, self.words, self._added = template, words, words.added()
-        longest_first = sorted(filter(str.strip, self._added), key=len, reverse=True)
-        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._reach = max(map(len, longest_first), default=0)
+    def __init__(self, template: Template | None, words: Subwords) -> None:
+        self.words, self._frame = words, Frame(template, words)
+        self._knows_thoughts = bool(template and template.mentions(THOUGHT))
         self.end_tokens: set[int] = set()
         self.remarks: Counter[str] = Counter()  # what the user should know, and how often
 
-    def _instead(self, chat: Chat, number: int, message: dict[str, Any]) -> str:
-        messages = [*chat.messages[:number], message, *chat.messages[number + 1 :]]
-        return self.template.render(messages, chat.variables)
-
-    def _start(self, chat: Chat, number: int, text: str, floor: int, body: int) -> int:
-        before = chat.messages[:number]
-        try:
-            prompted = self.template.render(before, chat.variables, prompt=True)
-            if floor <= len(prompted) and text.startswith(prompted):
-                return len(prompted)
-            plain = self.template.render(before, chat.variables)
-        except UsageError:  # the assistant speaks first, and the template has no prompt for that
-            return body
-        anchor = prompted[_shared_start(prompted, plain) :] or prompted[-_ANCHOR_CHARACTERS:]
-        for length in range(len(anchor), 0, -1):  # a prompt may open a thought that this turn lacks
-            found = text.rfind(anchor[:length], floor, body)
-            if found >= 0:
-                return found + length
-        return body
-
-    def _end(self, text: str, body_end: int) -> int:
-        """The body may end inside the token, if its stand-in got another that ends alike."""
-        for token in self._token.finditer(text, max(body_end - self._reach, 0)):
-            if token.end() <= body_end:
-                continue
-            if text[body_end : token.start()].strip():
-                break
-            self.end_tokens.add(self._added[token[0]])
-            return token.end()
-        self.remarks["answers that the template ends with no token to stop at"] += 1
-        return body_end
-
-    def _note_what_is_lost(self, chat: Chat, text: str) -> None:
-        """A template leaves out, in silence, the roles and the keys that it does not know."""
-        for number, message in enumerate(chat.messages):
-            role, content = message["role"], str(message["content"]).strip()
-            changes = {}
-            if role != ASSISTANT and content not in text:
-                changes[f"{role} messages"] = message | {"content": _STAND_IN}
-            if "tool_calls" in message:
-                changes["tool calls"] = {"role": role, "content": message["content"]}
-            for what, changed in changes.items():
-                with contextlib.suppress(UsageError):
-                    if self._instead(chat, number, changed) == text:
-                        self.remarks[f"{what} that the template leaves out"] += 1
-
-    def mark(self, chat: Chat) -> Marked:
-        text, spans = self.template.render(chat.messages, chat.variables), [(0, 0)]
-        self._note_what_is_lost(chat, text)
-        for number in chat.answers:
-            altered = self._instead(chat, number, {"role": ASSISTANT, "content": _STAND_IN})
-            if altered == text:
-                self.remarks["answers that the template leaves out"] += 1
-                continue
-            floor = spans[-1][1]
-            body = max(_shared_start(text, altered), floor)
-            body_end = max(len(text) - _shared_start(text[::-1], altered[::-1]), body)
-            spans.append((self._start(chat, number, text, floor, body), self._end(text, body_end)))
+    def _marked(self, text: str, spans: list[Span]) -> Marked:
+        ends = {span.end_token for span in spans}
+        self.end_tokens.update(map(self.words.tokenizer.token_to_id, ends))
         if _HALF_CHARACTER.search(text):
             self.remarks["conversations with half of a character, which became U+FFFD"] += 1
-        return Marked(_HALF_CHARACTER.sub("\ufffd", text), spans[1:])
+        return Marked(_HALF_CHARACTER.sub("\ufffd", text), [span[:2] for span in spans])
+
+    def _joined(self, prompt: str, answer: str, end_token: str) -> Marked:
+        text = prompt + answer.removesuffix(end_token) + end_token
+        return self._marked(text, [Span(len(prompt), len(text), end_token)])
+
+    def _with_its_thought(self, chat: Chat, deadline: float) -> _View:
+        """In which the last message is whole. A template may know a thought only in the content,
+        or cut it even there."""
+        *before, answer = chat.messages
+        inside = chat._replace(messages=[*before, _with_thought_inside(answer)])
+        for each, hides in ((chat, False), (inside, False), (inside, True)):
+            view = _View(self._frame, each, deadline, hides)
+            try:
+                span = view.span(len(before))
+            except _Lost as lost:
+                if lost.kind != marks.OF_REASONING or not self._knows_thoughts:
+                    raise
+                continue
+            turn = view.text[: span.start].rstrip()[-len(THOUGHT) :] + view.text[span.start :]
+            if each is chat or turn.count(THOUGHT) == 1:  # and none of the template's own
+                return view
+        raise _Lost(chat, len(before), marks.OF_REASONING)
+
+    def _ending_with_last(self, chat: Chat, waiting: list[int], deadline: float) -> Marked:
+        cut = chat._replace(messages=chat.messages[: waiting[-1] + 1])
+        view = self._with_its_thought(cut, deadline)
+        span = view.span(waiting[-1])
+        if spans := view.take(waiting):
+            return self._marked(view.text, spans)
+        said = view.text[span.start : span.end]
+        return self._joined(view.prompt(waiting.pop()), said, span.end_token or self._frame.eos)
+
+    def mark(self, chat: Chat) -> list[Marked]:
+        """Each answer counts in just one of them. Empty if they would be too long."""
+        frame, waiting, deadline = self._frame, list(chat.answers), time.monotonic() + MOST_SECONDS
+        chat = chat._replace(messages=list(map(frame.without_end, chat.messages)))
+        if (prompt := frame.own_prompt(chat)) is not None:
+            return [self._joined(prompt, chat.messages[-1]["content"], frame.end)]
+        frame.refuse_if_framed(chat.messages)
+        if not waiting:
+            return [self._marked(frame.render(chat.messages, chat.variables, False), [])]
+        texts: list[Marked] = []
+        if waiting[-1] + 1 < len(chat.messages):
+            with contextlib.suppress(Refusal):  # it may be of what follows the last answer
+                view = _View(frame, chat, deadline)
+                texts = [self._marked(view.text, spans)] if (spans := view.take(waiting)) else []
+        while waiting:
+            texts.insert(0, self._ending_with_last(chat, waiting, deadline))
+            if sum(len(each.text) for each in texts) > MOST_CHARACTERS:
+                return []
+        if len(texts) > 1:
+            self.remarks[APART] += len(texts) - 1
+        return texts
 
     def _tokens_before(self, text: str, cut: int, ids: np.ndarray) -> int:
         """A token that reaches over the cut is not among them."""

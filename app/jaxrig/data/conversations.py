@@ -26,7 +26,7 @@ import numpy as np
 
 from jaxrig.config.schema import Config
 from jaxrig.data import cache, chats, forms, tokenizer
-from jaxrig.data.answers import Answers, Marked
+from jaxrig.data.answers import MOST_CHARACTERS, Answers, Marked
 from jaxrig.data.batch import ORDERS, Batch, pack, packed_row
 from jaxrig.data.records import READERS
 from jaxrig.data.shards import Shard
@@ -35,10 +35,9 @@ from jaxrig.data.templates import Template, prints_date, sources
 from jaxrig.util.errors import UsageError, say
 from jaxrig.util.folders import stamps
 
-FORMAT = 1
+FORMAT = 2
 DTYPE = np.dtype("<u4")
-MOST_CHARACTERS = 1 << 22  # of a conversation: a million tokens, and far more than any row takes
-_SHOWN_CHARACTERS = 1200
+_SHOWN_CHARACTERS, _MOST_UNUSED = 1200, 20
 NO_ANSWER = "conversations with no answer, which are left out"
 FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
 _HASHES = 2**32
@@ -53,6 +52,7 @@ class Entry(TypedDict):
     end_tokens: list[int]
     added_tokens: list[int]  # those that occur
     remarks: dict[str, int]
+    unused: list[str]  # fields of the records
     example: str  # the first conversation, with what counts in «marks»
 
 
@@ -71,21 +71,23 @@ def _hash(chat: chats.Chat) -> bytes:
     return hashlib.sha256(content.encode()).digest()[: DTYPE.itemsize]
 
 
-def _marked(chat: chats.Chat, config: Config, answers: Answers) -> Marked | None:
-    """None, and a remark, for one that is left out."""
-    if sum(len(str(message["content"])) for message in chat.messages) > MOST_CHARACTERS:
-        answers.remarks[FAR_TOO_LONG] += 1
-        return None
+def _marked(chat: chats.Chat, config: Config, answers: Answers) -> list[Marked]:
+    """Its texts. None, and a remark, for one that is left out."""
     everything = config.data.loss == "all"
-    marked = Marked("", [])
-    if chat.answers or (everything and chat.messages):
-        marked = answers.mark(chat)
-    if everything and marked.text:
-        return marked._replace(spans=[(0, len(marked.text))])
-    if not marked.spans:
+    if not (chat.answers or (everything and chat.messages)):
         answers.remarks[NO_ANSWER] += 1
-        return None
-    return marked
+        return []
+    size = len(json.dumps([chat.messages, chat.variables], ensure_ascii=False, default=str))
+    texts = answers.mark(chat) if size <= MOST_CHARACTERS else []
+    if not texts:
+        answers.remarks[FAR_TOO_LONG] += 1
+    if everything and len(texts) > 1:
+        raise UsageError(
+            "its template cuts earlier answers, so they need sequences of their own, and with "
+            "data.loss=all the questions would count several times",
+            remedy="leave data.loss out",
+        )
+    return [each._replace(spans=[(0, len(each.text))]) for each in texts] if everything else texts
 
 
 def _write(
@@ -100,6 +102,7 @@ def _write(
         end_tokens=[],
         added_tokens=[],
         remarks={},
+        unused=[],
         example="",
     )
     occurs = np.zeros(answers.words.size, bool)
@@ -108,20 +111,22 @@ def _write(
         for place, record in forms.read(path, kind, config.data):
             try:
                 chat = forms.chat_of(record, config.data)
-                marked = _marked(chat, config, answers)
+                texts = _marked(chat, config, answers)
+            except RecursionError:
+                raise UsageError(f"{place()} is nested too deep", remedy="flatten it") from None
             except UsageError as error:
                 raise UsageError(f"{place()}: {error.cause}", **error.details) from None
-            if marked is None:
-                continue
-            ids, counted = answers.encode(marked)
-            occurs[ids] = True
-            tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
-            lengths.write(np.array([len(ids)], DTYPE).data)
-            hashes.write(_hash(chat))
-            entry["tokens"] += len(ids)
-            entry["counted"] += int(counted[1:].sum())
-            entry["conversations"] += 1
-            entry["example"] = entry["example"] or _example(marked)
+            entry["unused"] = list(dict.fromkeys([*entry["unused"], *chat.unused]))[:_MOST_UNUSED]
+            for marked in texts:
+                ids, counted = answers.encode(marked)
+                occurs[ids] = True
+                tokens.write((2 * ids.astype(DTYPE) + counted).astype(DTYPE).data)
+                lengths.write(np.array([len(ids)], DTYPE).data)
+                hashes.write(_hash(chat))
+                entry["tokens"] += len(ids)
+                entry["counted"] += int(counted[1:].sum())
+                entry["conversations"] += 1
+                entry["example"] = entry["example"] or _example(marked)
             if time.monotonic() - told > cache.PROGRESS_SECONDS:
                 told = time.monotonic()
                 say(f"tokenizing {path}: {entry['conversations']:,} conversations")
@@ -133,25 +138,30 @@ def _write(
 def _tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
     if tokenizer.source(config) is None:
         raise UsageError(
-            f"{next(iter(kinds))} holds conversations, which need a tokenizer and a chat template",
+            f"{next(iter(kinds))} holds conversations, which need a tokenizer",
             remedy="set model.pretrained, or data.tokenizer",
         )
     texts, data = sources(config), config.data
-    settings = [list(kinds.values()), data.field, data.loss == "all", tokenizer.digest(config)]
+    settings = [
+        list(kinds.values()),
+        data.field,
+        data.columns,
+        data.loss == "all",
+        tokenizer.digest(config),
+    ]
     if data.date and prints_date(texts):
         settings.append(data.date)
     path = cache.entry_path(["conversations", FORMAT, stamps(kinds), texts, settings])
 
     def sizes(entry: Entry) -> dict[str, int]:
-        counts = {".bin": entry["tokens"], ".lengths": entry["conversations"]}
-        if data.split != "end":  # a released checkpoint keeps its tokens, whose entry has none
-            counts[".hashes"] = entry["conversations"]
+        counts = dict.fromkeys([".lengths", ".hashes"], entry["conversations"])
+        counts[".bin"] = entry["tokens"]
         return {suffix: count * DTYPE.itemsize for suffix, count in counts.items()}
 
     def make() -> Entry:
         words = tokenizer.Subwords(tokenizer.files_by_name(config))
         tokenizer.check_vocabulary(config, words)
-        answers = Answers(Template(texts, words.settings, data.date), words)
+        answers = Answers(Template(texts, words.settings, data.date) if texts else None, words)
         with (
             cache.appearing_whole(path, kinds) as tokens,
             cache.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths,
@@ -251,6 +261,8 @@ class Chats(Stream):
             *self._file_lines(self.found.kinds),
             *(f"  {remark}" for remark in self._remarks()),
         ]
+        if unused := self.stored["unused"]:
+            lines += [f"  fields that are not used: {', '.join(map(repr, unused))}"]
         if self.key == "data.path":
             lines += ["  the first, with what counts in «marks»:"]
             lines += [textwrap.indent(self.stored["example"].rstrip(), "  | ", lambda _: True)]
