@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxrig.data import tokenizer
-from jaxrig.data.chats import ASSISTANT, REASONING, Chat
+from jaxrig.data.chats import ASSISTANT, Chat
 from jaxrig.data.spans import Messages, Tokens
 from jaxrig.data.templates import Refusal, Template
 from jaxrig.data.tokenizer import Subwords
@@ -16,7 +16,7 @@ from jaxrig.util.errors import UsageError
 
 _ASKED, _ANSWERED = "Zq", "Qz"  # no template has these of its own
 _OTHERS_OPENING = re.compile(
-    r"\s*(<s>\s*)?(\[INST\]|<start_of_turn>|<\uff5cUser\uff5c>"
+    r"(<s>\s*)?(\[INST\]|<start_of_turn>|<\uff5cUser\uff5c>"
     r"|<\|(im_start|begin_of_text|start_header_id|system|user)\|>)"
 )
 
@@ -45,6 +45,7 @@ class Frame:
         self.end = end[0] if end else self.eos  # of an answer
         self._own = [each for each in self.tokens.pattern.findall(turn) if "think" not in each]
         self._prompted = self._tried(prompt=True)
+        self._ending = self._prompted.rpartition(_ASKED)[2].strip()  # of a prompt
 
     def _tried(self, *messages: dict[str, Any], prompt: bool = False) -> str:
         if self.template:
@@ -95,17 +96,20 @@ class Frame:
         prompt = "\n\n".join(message["content"] for message in chat.messages[:-1])
         if self.template is None:
             return self._start + prompt.removeprefix(self._start) + chat.joint
-        ending = self._prompted.rpartition(_ASKED)[2].strip()
-        if len(chat.messages) > 2 or not (ending and prompt.rstrip().endswith(ending)):
+        if len(chat.messages) > 2 or not (self._ending and prompt.rstrip().endswith(self._ending)):
             return None
         start = self._start if self._prompted.startswith(self._start) else ""
         return start + prompt.removeprefix(start)
 
     def refuse_if_framed(self, messages: Messages) -> None:
+        """A token that a text only mentions is no frame."""
         for number, message in enumerate(messages, 1):
-            text = f"{message['content']} {message.get(REASONING, '')}"
-            opening = _OTHERS_OPENING.match(text)
-            found = [opening[0].strip()] if opening else [x for x in self._own if x in text]
+            text = str(message["content"]).strip()
+            found = [each for each in self._own if text.startswith(each) or text.endswith(each)]
+            if opening := _OTHERS_OPENING.match(text):
+                found = [opening[0]]
+            elif self.end in self._ending and self._ending in text:
+                found = [self.end]
             if found:
                 raise UsageError(
                     f"message {number} has {found[0]}, as text does that has been through a chat "
