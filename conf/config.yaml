@@ -114,7 +114,7 @@ data:
   dtype: auto # of the tokens in .bin files that have no header or index
   tokenizer: null # a hub id, a folder or a tokenizer.json; default: the pretrained model's, else bytes
   field: null # the text field of JSON, CSV and Parquet documents; default: text, in any letter case
-  columns: {} # the fields that are the prompt, completion, system and so on, as in data.columns.prompt=[title,body]
+  columns: {} # the fields that are the messages, prompt, completion, reasoning, system, history, tools or weight, as in data.columns.prompt=[title,body]
   validation: null # like path
   held_out: null # the share of data.path kept for validation; default: 0.01 where one is needed
   order: null # of each epoch: shuffled or strided; default: that of the checkpoint, else shuffled

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig.config.compose import compose
-from jaxrig.config.overrides import command_line, grid, parse
+from jaxrig.config.experiment import of_values
+from jaxrig.config.overrides import command_line, grid, merged, parse
 from jaxrig.util.errors import UsageError
 from support import config_of
 
@@ -69,3 +70,35 @@ def test_any_word_parses_or_is_refused(word):
 def test_quoted_choices_come_back_whole(values):
     word = "++env.X=choice({})".format(",".join(f"'{value}'" for value in values))
     assert [combination[0].text for combination in grid(parse([word]))] == values
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["data.columns.prompt=[title,long body]", "+data.columns.completion=007"],
+        ["data.columns={prompt:[title,'long body'],completion:007}"],
+        ["data.columns=prompt:[title,long body]", "data.columns=completion:007"],  # from a shell
+    ],
+)
+def test_columns_need_no_plus_and_their_names_stay_as_typed(words):
+    columns = compose(parse([*words, "data.columns.system=null"]), "cpu", None).data.columns
+    assert columns == {"prompt": ["title", "long body"], "completion": ["007"], "system": []}
+
+
+def test_columns_come_from_yaml_and_give_way_to_the_command_line():
+    filed = of_values({"data": {"columns": {"prompt": ["a", 1], "completion": "b"}}}, "e.yaml")
+    config = compose(merged(filed, parse(["data.columns.completion=c"])), "cpu", None)
+    assert config.data.columns == {"prompt": ["a", "1"], "completion": ["c"]}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("data.columns.promt=a", "no config key data.columns.promt.*closest: prompt"),
+        ("data.columns=prompt:[a", "which field is what"),
+        ("data.columns.prompt=a data.field=b", "both name what to read"),
+    ],
+)
+def test_columns_that_say_nothing_clear_are_refused(words, message):
+    with pytest.raises(UsageError, match=f"(?s){message}"):
+        compose(parse(words.split()), "cpu", None)

@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jaxrig.config import experiment, groups, secrets, typed, user_yaml
 from jaxrig.config.overrides import (
+    COLUMN_PREFIX,
     ENV_PREFIX,
     FLAG_PREFIX,
     Override,
@@ -234,7 +235,7 @@ def _unknown_key(key: str) -> UsageError:
 
 
 def _set_text(plain: dict[str, Any], override: Override) -> None:
-    value: str | None = override.text
+    value: Any = override.text
     *sections, name = override.key.split(".")
     if override.key.startswith(ENV_PREFIX):
         sections, name = ["env"], override.key.removeprefix(ENV_PREFIX)
@@ -243,6 +244,8 @@ def _set_text(plain: dict[str, Any], override: Override) -> None:
         sections, name = ["xla", "flags"], override.key.removeprefix(FLAG_PREFIX)
     elif override.value in ("null", ""):
         value = None
+    elif override.key.startswith(COLUMN_PREFIX):
+        value = [name for name in names_in(override.text) if name]
     node = plain
     for key in sections:
         if not isinstance(node.get(key), dict | None):

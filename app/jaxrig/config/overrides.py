@@ -19,7 +19,8 @@ _RANGE = re.compile(r"range\(\s*(-?\d{1,18}(?:\s*,\s*-?\d{1,18}){0,2})\s*\)")
 _PAIR = re.compile(r"""(\w+)\s*:\s*('[^']*'|"[^"]*"|[^,{}]+)""")
 MOST_ARMS = 256  # of a sweep, in all
 MOST_NESTING = 16  # of brackets in an override, of a YAML file, and of files that include others
-FLAG_PREFIX, ENV_PREFIX = "xla.flags.", "env."
+FLAG_PREFIX, ENV_PREFIX, COLUMN_PREFIX = "xla.flags.", "env.", "data.columns."
+_TEXT_PREFIXES = (FLAG_PREFIX, ENV_PREFIX, COLUMN_PREFIX)
 # The Dockerfile sets each default twice: as NAME, for plain python, and with this before the name.
 _BAKED_PREFIX = "JAXRIG_BAKED_"
 # Paths, ids and patterns, where Hydra would take a comma for a sweep and 007 for a number.
@@ -60,7 +61,7 @@ class Override:
     @property
     def is_text(self) -> bool:
         """Whether the value is kept as typed, out of reach of Hydra's grammar."""
-        return self.key in TEXT_KEYS or self.key.startswith((FLAG_PREFIX, ENV_PREFIX))
+        return self.key in TEXT_KEYS or self.key.startswith(_TEXT_PREFIXES)
 
     @property
     def text(self) -> str:
@@ -162,6 +163,19 @@ def _without_secrets(override: Override) -> Override:
     return replace(override, value=value)
 
 
+def _by_column(override: Override) -> list[Override]:
+    """`data.columns={a:b,c:d}` as one override a pair. Unquoted, a shell makes it two words."""
+    if f"{override.key}." != COLUMN_PREFIX or override.value in (None, "null", "{}"):
+        return [override]
+    pairs = [part.partition(":") for part in _split(override.text.strip("{}"))]
+    if not all(colon and names.count("[") == names.count("]") for _, colon, names in pairs):
+        raise UsageError(
+            f"{override} does not say which field is what",
+            remedy="write data.columns.prompt=[title,body] data.columns.completion=reply",
+        )
+    return [Override(COLUMN_PREFIX + _unquote(role.strip()), x.strip()) for role, _, x in pairs]
+
+
 def parse(words: Iterable[str]) -> Overrides:
     """A later override of a key replaces an earlier one. Secrets are hidden from here on."""
     found: dict[str, Override] = {}
@@ -176,8 +190,9 @@ def parse(words: Iterable[str]) -> Overrides:
         override = Override(match[2], match[3], match[1] or "")
         if not override.is_text:
             _check_nesting(override)
-        found.pop(override.key, None)
-        found[override.key] = _without_secrets(override)
+        for each in _by_column(override):
+            found.pop(each.key, None)
+            found[each.key] = _without_secrets(each)
     return tuple(found.values())
 
 

@@ -19,6 +19,7 @@ from jaxrig.config.typed import (
     Section,
     Whole,
     one_of,
+    only,
 )
 from jaxrig.llama.config import LoraConfig, ModelConfig
 from jaxrig.util.errors import UsageError
@@ -53,6 +54,9 @@ MESH_AXES = tuple(MESH)
 AXES = (*(axis for axis in MESH if axis != "pp"), "pp")
 BATCH_AXES = ("dp", "fsdp")
 
+
+# What a record's field can be to its conversation.
+COLUMNS = ("messages", "prompt", "completion", "reasoning", "system", "history", "tools", "weight")
 
 TRANSFORMER = "jaxrig.workload.transformer.Transformer"
 # Far above real use. Past them, a typing slip would take the host's memory before any error.
@@ -209,6 +213,10 @@ class TrainConfig(Section):
     epochs: Annotated[Real, Gt(0), Le(_MOST_EPOCHS)] | None
 
 
+def _fields(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Section):
     path: str | None
@@ -216,7 +224,7 @@ class DataConfig(Section):
     dtype: Annotated[str, one_of("auto", "uint8", "uint16", "uint32", "int32", "int64")]
     tokenizer: str | None
     field: str | None
-    columns: Pairs
+    columns: Annotated[dict[str, Annotated[list[str], Read(_fields)]], only(COLUMNS)]
     validation: str | None
     held_out: Annotated[Number, Le(0.5)] | None
     order: Annotated[str, one_of("shuffled", "strided")] | None
@@ -231,6 +239,11 @@ class DataConfig(Section):
     def __post_init__(self) -> None:
         if self.path is not None and self.synthetic:
             raise UsageError("data.path and data.synthetic are both set", remedy="keep one")
+        ways = {"data.field": self.field, "data.columns.messages": self.columns.get("messages")}
+        pair = next((role for role in ("prompt", "completion") if self.columns.get(role)), None)
+        given = [key for key, value in {**ways, f"data.columns.{pair}": pair}.items() if value]
+        if len(given) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} both name what to read", remedy="keep one")
 
     @property
     def isolates(self) -> bool:

@@ -5,7 +5,7 @@ a config that is checked already. So `dataclasses.replace` checks no type or bou
 section's `__post_init__` says of several keys together.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, partial
 from typing import Annotated, Any, ClassVar
@@ -85,6 +85,18 @@ class _UnknownKey(ValueError):
     pass
 
 
+def only(known: Sequence[str]) -> Read:
+    """Pairs with no other names."""
+
+    def only_known(value: Any) -> Any:
+        unknown = [name for name in _pairs(value) if name not in known]
+        if unknown:
+            raise _UnknownKey(str(unknown[0]), known)
+        return value or {}
+
+    return Read(only_known)
+
+
 class Section:
     """The base of the schema's dataclasses."""
 
@@ -93,14 +105,7 @@ class Section:
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
         known = [field.name for field in fields(source) if field.compare]
-
-        def only_known(value: Any) -> Any:
-            unknown = [name for name in _pairs(value) if name not in known]
-            if unknown:
-                raise _UnknownKey(str(unknown[0]), known)
-            return value or {}
-
-        return Read(only_known).__get_pydantic_core_schema__(source, handler)
+        return only(known).__get_pydantic_core_schema__(source, handler)
 
 
 def help_for(key: str) -> str:
