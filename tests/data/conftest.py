@@ -12,7 +12,7 @@ def configure():
     base = config_of("train.seq_len=4", "model.vocab=512")
 
     def configure(path, train=(), model=(), **data):
-        data = {k: v if isinstance(v, float | bool) else str(v) for k, v in data.items()}
+        data = {k: v if isinstance(v, float | bool | dict) else str(v) for k, v in data.items()}
         return replace(
             base,
             data=replace(base.data, path=path and str(path), **data),

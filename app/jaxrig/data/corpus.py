@@ -6,6 +6,7 @@ A held-out share is the last whole windows, so it does not depend on how files d
 The tail after those is trained on, in a window that the stream's start fills up.
 """
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxrig.config.schema import Config
-from jaxrig.data import files, forms, tokenizer
+from jaxrig.data import data_sets, files, tokenizer
 from jaxrig.data.batch import ORDERS, Batch, isolated_row, packed_row
 from jaxrig.data.conversations import Chats, Conversations, Packed, for_validation
 from jaxrig.data.records import READERS
@@ -133,12 +134,18 @@ def open_corpus(config: Config) -> Corpus:
         return Synthetic(config)
     if config.data.conversations and config.data.path is not None:
         return Conversations(config, _held_out_share(config))
-    if config.data.conversations or config.data.loss == "answers" or config.data.chat_template:
+    data = config.data
+    if (
+        data.conversations
+        or data.loss == "answers"
+        or data.chat_template
+        or any(data.columns.values())
+    ):
         Stream(config)  # a fault in the files comes first
         raise UsageError(
             f"the settings are for conversations, and data.path={config.data.path} holds none",
-            remedy="leave out data.loss, data.chat_template and data.conversations, or give "
-            "conversations (docs/fine-tuning.md)",
+            remedy="leave out data.loss, data.chat_template, data.columns and data.conversations, "
+            "or give conversations (docs/fine-tuning.md)",
         )
     return Files(config)
 
@@ -192,13 +199,11 @@ def _validation_files(config: Config) -> Windows | Packed:
 def _report(config: Config, training: Training) -> None:
     if config.data.path is not None or training.stream.entry:
         say(training.stream.report())
-    unit, count, kinds = "sequence", training.windows, training.stream.found.kinds
+    unit, count = "sequence", training.windows
     if isinstance(training, Conversations):
         unit, count = "conversation", len(training.trained)
         rows = f"{training.windows:,} rows of {training.seq_len}"
         say(f"  packed into {rows}, {training.fill:.1%} full")
-    elif not config.data.field and forms.has_form(forms.first_record(kinds, None)):
-        say("  its records are conversations too: to train on their answers, set data.loss=answers")
     if training.held_out:
         total = count + training.held_out
         say(f"validation: {training.held_out:,} of {total:,} {unit}s are held out")
@@ -225,8 +230,21 @@ def summary(training: Corpus) -> dict[str, Any] | None:
     }
 
 
+def _refuse_unsettled(config: Config) -> None:
+    """`plan` may lack the data, so the choices that suit it have passed over these faults."""
+    for key, name in (("data.path", config.data.path), ("data.validation", config.data.validation)):
+        if data_sets.pinned(name, key) != name:
+            raise UsageError(
+                f"{key}={name}: the hub did not answer at first", remedy="run it again"
+            )
+    if config.data.path is not None and not config.data.conversations:
+        with contextlib.suppress(OSError):  # which the stream explains
+            files.are_conversations(config.data, "data.path")
+
+
 def prepare(config: Config) -> Corpus:
     """In the launcher, before any rank starts: tokenize, check, and say what will be read."""
+    _refuse_unsettled(config)
     training = open_corpus(config)
     if isinstance(training, Training):
         training.stream.check()

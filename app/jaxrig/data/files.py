@@ -5,16 +5,17 @@ split, the text that its tokens came from. Those are left out, each with its rea
 """
 
 import glob
-import json
 import os
 import re
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from jaxrig.config.schema import DataConfig
-from jaxrig.data import forms, records, splits
+from jaxrig.data import data_sets, fields, forms, hub, objects, records, splits
+from jaxrig.data.fields import Columns
 from jaxrig.util import text
 from jaxrig.util.errors import UsageError
 from jaxrig.util.folders import read_record
@@ -42,6 +43,7 @@ _ABOUT_THE_TOKENS = re.compile(
     re.IGNORECASE,
 )
 NOT_IDS = "named as a mask, labels or an index, and not as token ids"
+_OPENERS = ("prompt", "instruction", "question")
 _HIDDEN = (".", "__MACOSX", "__pycache__", "~$")
 _SCRIPTS = (".py", ".sh", ".ipynb")
 _PROSE_SHARE = 0.75
@@ -71,36 +73,44 @@ def default_corpus() -> Selection:
 
 def of_key(data: DataConfig, key: str) -> Selection:
     """Those of data.path, without those that are scored, or those of data.validation."""
-    validation = None
+    validation, columns = None, fields.columns_of(data)
     if data.validation is not None and (data.path is not None or key != "data.path"):
-        validation = select(data.validation, "data.validation", data.field)
+        validation = select(data.validation, "data.validation", data.field, columns=columns)
     if key != "data.path" and validation:
         return validation
-    return default_corpus() if data.path is None else select(data.path, key, data.field, validation)
+    if data.path is None:
+        return default_corpus()
+    return select(data.path, key, data.field, validation, columns)
 
 
 def are_conversations(data: DataConfig, key: str) -> bool:
-    record = forms.first_record(of_key(data, key).kinds, data.field)
-    return forms.are_conversations(record, data)
+    return forms.are_conversations(of_key(data, key).kinds, data)
 
 
 def select(
-    pattern: str, key: str, text_field: str | None, validation: Selection | None = None
+    pattern: str,
+    key: str,
+    text_field: str | None,
+    validation: Selection | None = None,
+    columns: Columns | None = None,
 ) -> Selection:
     """The files of data.path or data.validation (`key`), without those of `validation`."""
-    paths = _paths(pattern, key)
+    columns = columns or {}
+    kind_of = partial(_kind, text_field=text_field, columns=columns)
+    is_hubs = data_sets.is_name(pattern)
+    paths = data_sets.files_of(pattern, key, _is_data) if is_hubs else _paths(pattern, key)
     if len(paths) == 1 and not os.path.isdir(os.path.expanduser(pattern)):
-        return Selection({paths[0]: _kind(paths[0], text_field)})
+        return Selection({paths[0]: kind_of(paths[0])})
     found = Selection(dict.fromkeys(paths, OTHER))
     found.leave_out("not data", lambda path: _ABOUT_THE_DATA.fullmatch(path.name))
     found.leave_out("an index", lambda path: path.suffix == ".idx")
     found.leave_out("not listed in the state.json beside it", _is_unlisted)
-    found.kinds = {path: _kind(path, text_field) for path in found.kinds}
+    found.kinds = {path: kind_of(path) for path in found.kinds}
     found.leave_out("empty", lambda path: not path.stat().st_size)
     if len(found.kinds) > 1:
         found.leave_out_unless_all(
             "holds no documents",
-            lambda path: found.kinds[path] == "JSON" and _is_metadata(path, text_field),
+            lambda path: found.kinds[path] == "JSON" and _is_metadata(path, text_field, columns),
         )
     if validation:
         scored = {path.resolve() for path in validation.kinds}
@@ -112,8 +122,18 @@ def select(
         _keep_only(found, {*records.READERS, TEXT}, "not a file of documents", key)
     elif _is_mostly_prose(found):
         found.leave_out("a script", lambda path: path.suffix in _SCRIPTS)
-    _leave_out_other_splits(found, key)
+    if not is_hubs:  # whose card may put any name in a split
+        _leave_out_other_splits(found, key)
     return found
+
+
+def _kind_by_name(path: Path) -> str:
+    name = Path(path.stem) if path.suffix.lower() in text.PACKED_SUFFIXES else path
+    return _KINDS.get(name.suffix.lower(), OTHER)
+
+
+def _is_data(path: Path) -> bool:
+    return _kind_by_name(path) != OTHER and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 
 def _is_unlisted(path: Path) -> bool:
@@ -173,7 +193,9 @@ def _paths(pattern: str, key: str) -> list[Path]:
     if not matches:
         raise UsageError(
             f"{key}={pattern} matches no file",
-            remedy="give a file, a folder or a glob; in the container, keep it under data/",
+            closest=hub.closest_path(pattern),
+            remedy="give a file, a folder or a glob; in the container, keep it under data/. A "
+            "data set of the hub is OWNER/NAME:train",
         )
     paths: list[Path] = []
     seen: set[Path] = set()
@@ -203,9 +225,8 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield path
 
 
-def _kind(path: Path, text_field: str | None) -> str:
-    name = Path(path.stem) if path.suffix.lower() in text.PACKED_SUFFIXES else path
-    kind = _KINDS.get(name.suffix.lower(), OTHER)
+def _kind(path: Path, text_field: str | None, columns: Columns) -> str:
+    kind = _kind_by_name(path)
     if kind not in (TEXT, OTHER):
         return kind
     start = text.head(path)
@@ -214,22 +235,27 @@ def _kind(path: Path, text_field: str | None) -> str:
     if start.startswith(b"\x93NUMPY"):
         return TOKENS
     opening = start.decode(text.encoding_of(start), "replace")
-    opens_a_record = re.match(r'[\s\[]*\{\s*"', opening)
-    names = [text_field] if text_field else [records.DEFAULT_FIELD, *forms.KEY_FIELDS]
-    wanted = "|".join(re.escape(json.dumps(name)) for name in names)
-    if opens_a_record and re.search(rf"({wanted})\s*:", opening, re.IGNORECASE):
-        return "JSON"
-    return kind
+    if not re.match(r'[\s\[]*\{\s*"', opening):
+        return kind
+    names = re.findall(r'"([^"]*)"\s*:', opening)
+    # The answer may come after the end of the opening.
+    telling = [text_field or records.DEFAULT_FIELD, *(fields.named(columns) or _OPENERS)]
+    is_record = fields.keys_of(names, columns) or any(records.matching(names, x) for x in telling)
+    return "JSON" if is_record else kind
 
 
-def _is_metadata(path: Path, text_field: str | None) -> bool:
+def _is_metadata(path: Path, text_field: str | None, columns: Columns) -> bool:
     """Whether a .json file is one small object without the text field."""
     if path.suffix.lower() != ".json" or path.stat().st_size > text.BLOCK:
         return False
     whole = read_record(path)
     if not whole:
         return path.read_bytes().strip() == b"{}"
-    if forms.has_form(forms.rows_of(whole, text_field)[0], text_field):
+    keys_of = partial(fields.keys_of, columns=columns)
+    try:
+        if keys_of(whole) or objects.records_of(whole, keys_of, False) != [whole]:
+            return False
+    except UsageError:  # about its conversations, and their reader says it again
         return False
     outer = text_field and text_field.partition(".")[0]
     rows = [row for row in records.unwrapped(whole, text_field) if isinstance(row, dict)]

@@ -51,8 +51,8 @@ def _the_field(names: Iterable[str], field: str | None, place: str) -> str:
     raise UsageError(
         f"{place} has no field {field or DEFAULT_FIELD!r}; its fields are {listed}",
         closest=closest(field or DEFAULT_FIELD, names),
-        remedy="name the one to train on with data.field=NAME (join several into one first); "
-        "every record needs it, if only as null. For conversations, see docs/fine-tuning.md",
+        remedy="name the one to train on with data.field=NAME; every record needs it, if only as "
+        "null. For questions and answers, set data.columns.prompt and data.columns.completion",
     )
 
 

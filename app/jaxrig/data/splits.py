@@ -17,6 +17,13 @@ from jaxrig.util.errors import UsageError
 
 _HELD_BACK = frozenset({"val", "valid", "validation", "dev", "eval", "test"})
 _TRAINING = frozenset({"train", "training"})
+TRAIN, VALIDATION = "train", "validation"
+# By a word of a name, its split, as the hub has them. A name with several has the first of these.
+SPLITS = {
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], VALIDATION),
+    **dict.fromkeys(["train", "training"], TRAIN),
+}
 _NO_TOPIC = ("val", "valid")  # at the end of a name, these mean nothing but a split
 _FILLERS = frozenset(
     {"of", "v", "set", "split", "part", "shard", "chunk", "data", "dataset", "ids", "tokens"}
@@ -48,6 +55,11 @@ class _Name:
 def _words(name: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
     return tuple(re.findall(r"[^\W\d_]+", _DIGEST.sub("", spaced)))
+
+
+def named_by(name: str) -> str | None:
+    words = _words(name)
+    return next((split for word, split in SPLITS.items() if word in words), None)
 
 
 def _stem(path: Path) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxrig import migrations
 from jaxrig.config.schema import Config
+from jaxrig.data import data_sets
 from jaxrig.migrations import Step
 from jaxrig.util.errors import UsageError
 
@@ -24,15 +25,17 @@ _OF_THE_RUN = (
 )
 _OF_ITS_DATA = (
     *("data.path", "data.validation", "data.chat_template", "data.synthetic", "data.dtype"),
-    *("data.field", "data.held_out", "data.loss", "data.isolate", "data.most_left_out"),
+    *("data.held_out", "data.loss", "data.isolate", "data.most_left_out"),
 )
 # Each of these is taken whole or not at all, since its keys overrule one another.
+FIELDS = ("data.field", "data.columns")
 LENGTH = ("train.steps", "train.epochs")
 BATCH = ("train.batch_per_device", "train.accumulate", "train.global_batch")
 
 
 def is_given(config: Config, *keys: str) -> bool:
-    return any(key in config.given for key in keys)
+    """Also by a part, as data.columns is by data.columns.prompt."""
+    return any(f"{given}.".startswith(f"{key}.") for given in config.given for key in keys)
 
 
 def _from_here(name: str, folder: str) -> str:
@@ -63,6 +66,8 @@ def has_its_data(config: Config, step: Step) -> bool:
     then = _settings(step)
     if not _names_data(config) or "data.path" not in then:
         return True
+    if data_sets.is_pin_of(then["data.path"], config.data.path):
+        return True
     paths = {
         name and Path(name).expanduser().absolute()
         for name in (config.data.path, then["data.path"])
@@ -85,6 +90,8 @@ def resumed(config: Config, step: Step) -> Config:
         keys += BATCH
     if has_its_data(config, step):
         keys += _OF_ITS_DATA
+        if not is_given(config, *FIELDS):
+            keys += FIELDS
         if not is_given(config, *LENGTH):
             keys += LENGTH
     taken: dict[str, dict[str, Any]] = {"data": {}, "train": {}}
@@ -92,6 +99,9 @@ def resumed(config: Config, step: Step) -> Config:
         if key in then and key not in config.given:
             section, name = key.split(".")
             taken[section][name] = then[key]
+    for name in ("path", "validation"):  # the hub's data set may have moved on since
+        if data_sets.is_pin_of(then.get(f"data.{name}"), getattr(config.data, name)):
+            taken["data"][name] = then[f"data.{name}"]
     return replace(
         config,
         data=replace(config.data, **taken["data"]),

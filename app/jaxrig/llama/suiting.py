@@ -11,11 +11,12 @@ from datetime import date
 from typing import Any
 
 from jaxrig.config.schema import Config
-from jaxrig.data import files
+from jaxrig.data import data_sets, files
 from jaxrig.data.conversations import Chats
+from jaxrig.data.records import DEFAULT_FIELD
 from jaxrig.data.stream import Stream
 from jaxrig.llama import resume
-from jaxrig.llama.resume import BATCH, LENGTH, is_given
+from jaxrig.llama.resume import BATCH, FIELDS, LENGTH, is_given
 from jaxrig.migrations import Step
 from jaxrig.train import checkpoint_folder
 from jaxrig.util.errors import UsageError
@@ -76,8 +77,27 @@ def _with_row_and_batch(
     return config
 
 
-def _with_kind_of_data(config: Config) -> Config:
+def _with_commits(config: Config) -> Config:
+    path = data_sets.pinned(config.data.path, "data.path")
+    validation = data_sets.pinned(config.data.validation, "data.validation")
+    return replace(config, data=replace(config.data, path=path, validation=validation))
+
+
+def _were_documents(config: Config, step: Step | None) -> bool:
+    """A run that began on the `text` beside its conversations goes on with that."""
+    if not step or step.settings.get("data.conversations") or is_given(config, *FIELDS):
+        return False
+    if config.data.loss == "answers" or config.data.chat_template:
+        return False
+    with contextlib.suppress(UsageError):
+        return Stream(config).digest() == step.data_identity.get("data.path")
+    return False
+
+
+def _with_kind_of_data(config: Config, step: Step | None) -> Config:
     data = replace(config.data, conversations=files.are_conversations(config.data, "data.path"))
+    if data.conversations and _were_documents(config, step):
+        data = replace(data, conversations=False, field=DEFAULT_FIELD)
     if data.conversations and data.date is None and data.split != "end":
         data = replace(data, date=date.today().isoformat())
     return replace(config, data=data)
@@ -91,12 +111,14 @@ def suited(config: Config, devices: int, context: int | None) -> Config:
         config = resume.resumed(config, step)
     elif context and not is_given(config, "train.seq_len"):
         config = _with_train(config, seq_len=min(config.train.seq_len, context))
+    with contextlib.suppress(UsageError):  # as below
+        config = _with_commits(config)
     if config.data.path is None:
         return config
     if config.model.pretrained and not has_length:
         config = _with_train(config, epochs=1.0)
     with contextlib.suppress(UsageError, OSError):  # `plan` may lack the data; `run` refuses later
-        config = _with_kind_of_data(config)
+        config = _with_kind_of_data(config, step)
         config = _with_row_and_batch(config, devices, context, step)
     return config
 
