@@ -19,7 +19,14 @@ endif
 # Every lower-case variable of the command line is a Hydra override, quoted for the shell.
 capitals := $(addsuffix %,A B C D E F G H I J K L M N O P Q R S T U V W X Y Z)
 given := $(foreach v,$(.VARIABLES),$(if $(findstring command line,$(origin $v)),$v))
-overrides := $(foreach v,$(sort $(filter-out $(capitals),$(given))),'$v=$(subst ','\'',$(value $v))')
+# A line end would end the recipe's command, so the shell takes it from a variable.
+define JAXRIG_NEWLINE
+
+
+endef
+export JAXRIG_NEWLINE
+quoted = '$(subst $(JAXRIG_NEWLINE),'"$$JAXRIG_NEWLINE"',$(subst ','\'',$1))'
+overrides := $(foreach v,$(sort $(filter-out $(capitals),$(given))),$(call quoted,$v=$(value $v)))
 unexport $(filter-out $(capitals),$(given)) ARGS
 
 # A command that jaxrig suggests is spelt for make.
@@ -47,7 +54,7 @@ pytest := $(VENV)/bin/python -m pytest
 pytest_pairs := $(pytest) -n 2 --dist loadfile --no-loadscope-reorder
 no_services := not docker and not scheduler
 
-.PHONY: help run export env doctor bench plan tune explain gpu-report bundle docs \
+.PHONY: help run export generate env doctor bench plan tune explain gpu-report bundle docs \
 	benchmark-recipes benchmark-rewrite benchmark-fine-tuning benchmark-calibration benchmark-peer \
 	benchmark-fitting test test-quick test-slow test-gpu test-docker test-schedulers lint
 
@@ -56,13 +63,14 @@ help: ## this list
 
 run: $(SETUP) ## train, in the container where there are Docker and GPUs
 export: $(SETUP) ## write a checkpoint as a Hugging Face folder
+generate: $(SETUP) ## answer generate.prompt from a checkpoint, an export or a pretrained model
 env: $(SETUP) ## show the settings and where each came from
 doctor: $(SETUP) ## check this host
 bench: $(SETUP) ## compare settings by running them
 plan: $(SETUP) $(compiler) ## compile for GPUs that need not be present
 tune: $(SETUP) $(if $(findstring target.gpu,$(given) $(value ARGS)),$(compiler)) ## search for settings
 explain: $(SETUP) ## where the time of a traced run went: ARGS=outputs/run-...
-run export env doctor bench plan tune explain:
+run export generate env doctor bench plan tune explain:
 	@$(JAXRIG) $@ $(overrides) $(value ARGS)
 
 benchmark-recipes: $(base) $(cuda) ## estimate xla=auto against the published recipes

@@ -94,7 +94,7 @@ def test_a_commands_help_lists_every_key_but_those_of_other_commands(here):
     names = schema_keys(here)
     assert sorted(names) == sorted(keys())
     own = {
-        "run": [],
+        "run": ["generate"],
         "env": ["target"],
         "doctor": ["target"],
         "plan": ["target"],
@@ -102,7 +102,8 @@ def test_a_commands_help_lists_every_key_but_those_of_other_commands(here):
         "tune": ["target", "bench", "tune"],
     }
     for command, sections in own.items():
-        others = tuple(f"{s}." for s in ("target", "bench", "tune", "export") if s not in sections)
+        special = ("target", "bench", "tune", "export", "generate")
+        others = tuple(f"{s}." for s in special if s not in sections)
         listed = re.findall(r"(?m)^  ([\w.]+)", of_command(command).partition("keys and")[2])
         assert sorted(listed) == sorted(n for n in names if not n.startswith(others)), command
     text = of_command("export")

@@ -32,7 +32,9 @@ _SPELLINGS = {
     "-m": "--multirun",
 }
 _TAKE_A_VALUE = ("--config-name", "--config-path", "--cfg", "--package")
-_NOT_ON_THE_SAME_GPUS = ("plan", "export", "doctor")  # as the run whose config.yaml they get
+_NOT_ON_THE_SAME_GPUS = ("plan", "export", "generate", "doctor")  # as the run of their config.yaml
+# Prose, in which no quote, comma or bracket means anything. It is kept from the overrides' grammar.
+_PROSE = ("generate.prompt=", "generate.system=")
 # With which SageMaker starts an image. It names no command, so that JAXRIG_ARGS can.
 _SAGEMAKERS_WORD = "train"
 _HELP = ("-h", "--help", "help")
@@ -146,7 +148,8 @@ def interpret(argv: Sequence[str], standing: str = "") -> Invocation:
                 remedy="name a run folder or a trace: jaxrig explain PATH",
             )
         path = words.others.pop()
-    overrides = parse(words.others)
+    prose = [word for word in words.others if word.lstrip("+").startswith(_PROSE)]
+    overrides = parse(word for word in words.others if word not in prose)
     if "--multirun" in options:
         overrides = with_paths_swept(overrides)
     check_sweeps(overrides)
@@ -160,6 +163,7 @@ def interpret(argv: Sequence[str], standing: str = "") -> Invocation:
         multirun="--multirun" in options,
         show_config="--cfg" in options,
         package=options.get("--package"),
+        texts=dict(word.lstrip("+").split("=", 1) for word in prose),
     )
     name, folder = options.get("--config-name"), options.get("--config-path")
     return _with_experiment(invocation, name, folder) if name or folder else invocation

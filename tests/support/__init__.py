@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxrig.cluster.placement import Member
+from jaxrig.commands.help import COMMANDS
 from jaxrig.config.compose import compose
 from jaxrig.config.layout import Devices
 from jaxrig.config.overrides import parse
@@ -34,6 +35,7 @@ RANKS = "launch.mode=per_gpu"  # for a script that does not show that it is writ
 EXAMPLE = "workload._target_=examples.linen_mlp.Regression"
 # A test's job runs a few steps on a few numbers. Optimizing its machine code would double its time.
 QUICK_COMPILES = "JAX_DISABLE_MOST_OPTIMIZATIONS"
+NO_SAMPLES = "generate.samples=0"  # they cost a fine-tuning one more process and compile
 _FOREIGN = ("XLA_", "JAX", "NCCL_", "SLURM_", "OMPI_", "PMIX_", "CUDA_DEVICE_", "MAKE", "MFLAGS")
 
 
@@ -152,6 +154,9 @@ class Cli:
 
     def start(self, *words, under=(), **environ):
         command = [*under, sys.executable, "-P", "-m", "jaxrig", *map(str, words)]
+        runs = not (COMMANDS.keys() - {"run"}) & {*command}
+        if runs and any(word.startswith("model.pretrained=") for word in command):
+            environ = {"JAXRIG_ARGS": NO_SAMPLES} | environ
         return self.spawn(command, **environ)
 
     def spawn(self, command, **environ):

@@ -18,7 +18,7 @@ class Command:
     sections: tuple[str, ...]  # of the config, as far as the command reads it
 
 
-# Every command but `explain` and `export` settles a whole job, and so reads all of these.
+# What every command reads that settles a whole job.
 _JOB = (
     "run_dir",
     "profile",
@@ -33,7 +33,9 @@ _JOB = (
 _CONFIG = ("--config-name", "--config-path", "--cfg", "--package")
 _OF_ARMS = ("--json", *_CONFIG, "--multirun", "--")
 COMMANDS = {
-    "run": Command("train the workload, or run a script", (*_CONFIG, "--multirun", "--"), _JOB),
+    "run": Command(
+        "train the workload, or run a script", (*_CONFIG, "--multirun", "--"), (*_JOB, "generate")
+    ),
     "env": Command(
         "show what a run would use, and why",
         ("--json", "--export", *_CONFIG, "--"),
@@ -50,6 +52,11 @@ COMMANDS = {
     "explain": Command("show where the time went, in a run folder or a trace", ("--json",), ()),
     "export": Command(
         "write a checkpoint as a Hugging Face folder", _CONFIG, ("export", "checkpoint", "env")
+    ),
+    "generate": Command(
+        "answer a prompt, from checkpoint.dir or model.pretrained",
+        _CONFIG,
+        ("generate", "precision", "env"),
     ),
 }
 _OPTIONS = {
@@ -68,7 +75,7 @@ overrides: xla=pipelined  xla=[pipelined,cublas]  model=llama2_7b  train.steps=5
 """
 USAGE = (
     f"usage: jaxrig [command] [options] [overrides] {_SCRIPT}\n\n"
-    + "".join(f"  {name:<8} {command.purpose}\n" for name, command in COMMANDS.items())
+    + "".join(f"  {name:<9} {command.purpose}\n" for name, command in COMMANDS.items())
     + "\nThe default is run. `jaxrig COMMAND --help` lists its options, groups and keys.\n\n"
     + _OVERRIDES
 )

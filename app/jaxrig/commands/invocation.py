@@ -1,6 +1,6 @@
 """What the user asked for on the command line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxrig.config.overrides import Overrides
 
@@ -17,3 +17,4 @@ class Invocation:
     show_config: bool = False  # --cfg job
     package: str | None = None  # the part of the config to show
     repeats: str | None = None  # the run folder whose config.yaml it was given
+    texts: dict[str, str] = field(default_factory=dict)  # the prompts of `generate`, by their keys

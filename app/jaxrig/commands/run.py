@@ -105,6 +105,12 @@ def _say_where_it_is_saved(job: Job, run_dir: Path) -> None:
     say(f"saved; to get it in Hugging Face's format, run:\n{command} export {saved} {target}")
 
 
+def _shows_answers(job: Job) -> bool:
+    config = job.config
+    tunes = job.builtin and config.model.pretrained and config.data.path
+    return bool(tunes and config.data.conversations and config.generate.samples)
+
+
 def _run(invocation: Invocation) -> int:
     overrides = single(invocation.overrides)
     with joined(overrides) as site:
@@ -133,9 +139,14 @@ def _run(invocation: Invocation) -> int:
         from jaxrig.commands import explain
 
         explain.after_run(run_dir, started)
+    stopped_by = None
+    if site.leads and _shows_answers(job) and summary["last_loss"] is not None:
+        from jaxrig.commands import generate
+
+        stopped_by = generate.after_run(site, job)
     if site.leads:
         _say_where_it_is_saved(job, run_dir)
-    return 0
+    return 128 + stopped_by if stopped_by and invocation.multirun else 0  # a sweep must not go on
 
 
 def main(invocation: Invocation) -> int:
