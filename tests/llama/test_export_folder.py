@@ -142,3 +142,40 @@ def test_the_tokenizer_is_exported_as_training_read_it(old):
     assert old.read("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
     start = old.read("out/tokenizer.json")["post_processor"]["special_tokens"]["<s>"]
     assert start["ids"] == [1]
+
+
+NAMED = "additional_chat_templates/rag.jinja"
+
+
+@pytest.fixture
+def named(new):
+    """The run's model now has a named template, which its export lacks."""
+    (new.folder / "llama/jaxrig.source" / NAMED).parent.mkdir(parents=True)
+    new.write(f"llama/jaxrig.source/{NAMED}", "ours")
+    return new
+
+
+def test_a_named_template_is_replaced_and_removed_like_any_file(named):
+    path = named.folder / "hf" / NAMED
+    named(*EXPORT).ok()
+    assert NAMED in named.read("hf/jaxrig-export.json")["sha256"]
+    path.write_text("edited")
+    named(*EXPORT).refused(f"{NAMED} was changed")
+    path.write_text("ours")
+    path.with_name("mine.jinja").write_text("mine")
+    named(*EXPORT).ok()
+    (named.folder / "llama/jaxrig.source" / NAMED).unlink()
+    named(*EXPORT).ok()
+    assert content(path.parent) == {"mine.jinja": b"mine"}
+
+
+def test_a_users_own_template_or_linked_folder_is_in_the_way(named):
+    path, elsewhere = named.folder / "hf" / NAMED, named.folder / "elsewhere"
+    path.parent.mkdir()
+    path.write_text("mine")
+    named(*EXPORT).refused("did not write")
+    path.unlink()
+    path.parent.rename(elsewhere)
+    path.parent.symlink_to(elsewhere)
+    named(*EXPORT).refused("did not write")
+    assert not content(elsewhere)

@@ -71,6 +71,17 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def files_in(folder: Path) -> dict[str, Path]:
+    """By the paths within it. An export has one level of folders, and no link is followed."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.is_symlink():
+            found |= {f"{path.name}/{inner.name}": inner for inner in sorted(path.glob("*"))}
+        else:
+            found[path.name] = path
+    return found
+
+
 def _same_content(found: Path, remade: Path, source: Path | None) -> bool:
     """Whether an earlier release's file holds nothing but what its step gives.
 
@@ -104,7 +115,7 @@ class Destination:
         self.out, self.checkpoints, self.kind = out, checkpoints, kind
         self._run = checkpoint_folder.run_id(checkpoints)
         self._replaced: dict[str, str] = {}  # each file that may go, and its digest
-        self._stamps: list[Any] = []
+        self._stamps: dict[str, Any] = {}
 
     def check(self, remake: Remake) -> None:
         """Refuse a folder in which anything would be lost."""
@@ -118,22 +129,24 @@ class Destination:
                 f"{EXPORT_FORMAT}",
                 remedy=f"{UPGRADE}, or set export.dir to a new folder",
             )
-        present = [path for path in sorted(self.out.iterdir()) if path.name in record["files"]]
+        present = {
+            name: path for name, path in files_in(self.out).items() if name in record["files"]
+        }
         models = {path for pattern in _MODEL_FILES for path in self.out.glob(pattern)}
-        refuse_foreign(models.difference(present), "export.dir")
-        refuse_foreign([path for path in present if not path.is_file()], "export.dir")
+        refuse_foreign(models.difference(present.values()), "export.dir")
+        refuse_foreign([path for path in present.values() if not path.is_file()], "export.dir")
         if not present:
             return
         self._check_kind(record)
-        self._stamps = folders.stamps(present)
+        self._stamps = {name: folders.stamps([path]) for name, path in present.items()}
         if "run" in record:
             self._check_run(record)
-            self._replaced = {path.name: _digest(path) for path in present}
+            self._replaced = {name: _digest(path) for name, path in present.items()}
             written = {*record.get("sha256", {}).items(), *record.get("replaces", {}).items()}
             self._refuse_changed([name for name, _ in self._replaced.items() - written])
         else:
             self._check_by_remaking(record["step"], present, remake)
-            self._replaced = {path.name: _digest(path) for path in present}
+            self._replaced = {name: _digest(path) for name, path in present.items()}
 
     def _check_kind(self, record: dict[str, Any]) -> None:
         theirs = ADAPTER if peft.WEIGHTS in record["files"] else MODEL
@@ -164,7 +177,7 @@ class Destination:
             return True
         return checkpoint_folder.record_of(ours) != checkpoint_folder.record_of(theirs)
 
-    def _check_by_remaking(self, step: int, present: list[Path], remake: Remake) -> None:
+    def _check_by_remaking(self, step: int, present: dict[str, Path], remake: Remake) -> None:
         if step not in checkpoint_folder.steps(self.checkpoints):
             raise UsageError(
                 f"{self.out} holds an export of step {step} by an earlier jaxrig, and "
@@ -173,8 +186,8 @@ class Destination:
             )
         with scratch(self.out) as remade:
             source = remake(step, remade)
-            for path in present:
-                if not _same_content(path, remade / path.name, source.get(path.name)):
+            for name, path in present.items():
+                if not _same_content(path, remade / name, source.get(name)):
                     raise UsageError(
                         f"{path} is not what step {step} of {self.checkpoints} gives: it was "
                         "changed, or is another run's",
@@ -191,13 +204,18 @@ class Destination:
     def refuse_in_the_way(self, names: Iterable[str]) -> None:
         new = [self.out / name for name in names if name not in self._replaced]
         refuse_foreign([path for path in new if os.path.lexists(path)], "export.dir")
+        inner = {path.parent for path in new} - {self.out}
+        refuse_foreign(
+            [path for path in inner if path.is_symlink() or path.is_file()], "export.dir"
+        )
 
     def move_in(self, ready: Path, step: int) -> None:
-        digests = {path.name: _digest(path) for path in sorted(ready.iterdir())}
+        digests = {name: _digest(path) for name, path in files_in(ready).items()}
         self.refuse_in_the_way(digests)
-        left = [self.out / name for name in self._replaced if (self.out / name).exists()]
-        touched = set(folders.stamps(left)).difference(self._stamps)  # while the export ran
-        self._refuse_changed([Path(stamp[0]).name for stamp in touched])
+        left = {name: self.out / name for name in self._replaced if (self.out / name).exists()}
+        self._refuse_changed(  # while the export ran
+            [name for name, path in left.items() if folders.stamps([path]) != self._stamps[name]]
+        )
         record = {
             "format": EXPORT_FORMAT,
             "run": self._run,
@@ -209,9 +227,12 @@ class Destination:
         # Should we be killed, the files of both exports are known to the next.
         both = {"files": sorted(digests | self._replaced), "replaces": self._replaced}
         paths.write_json(self.out / RECORD, record | both)
-        for path in left:
+        for path in left.values():
             path.unlink()
+            if not any(path.parent.iterdir()):  # never the export's own, which has its record
+                path.parent.rmdir()
         for name in digests:
+            (self.out / name).parent.mkdir(exist_ok=True)
             shutil.copymode(self.out / RECORD, ready / name)  # safetensors writes for the owner
             os.replace(ready / name, self.out / name)
         paths.write_json(self.out / RECORD, record)

@@ -39,6 +39,7 @@ _LOCK_PATIENCE_SECONDS = 3  # the ranks of a killed job take a moment to go
 _OTHER_NAME = "-jaxrig"  # follows a step's number where the user has a folder of that name
 _STEP = re.compile(rf"([1-9][0-9]*)(?:{_OTHER_NAME})?")
 _UNFINISHED = re.compile(rf"{_STEP.pattern}\.orbax-checkpoint-tmp(?:-[0-9]+)?")
+_APART = re.compile(r"[0-9a-f]{16}/|\.")  # in the source: a later run's files, and hidden ones
 _STEP_ENTRIES = ("_CHECKPOINT_METADATA", "commit_success.txt", STATE, DATA)
 _STATE_MARKS = ("_METADATA", "manifest.ocdbt")
 _ANOTHER_FOLDER = "set checkpoint.dir to another folder, or run the model that wrote it"
@@ -77,7 +78,9 @@ def newest(config: Config) -> Step | None:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    return {path.name: path for path in sorted(folder.glob("[!.]*")) if path.is_file()}
+    """By their paths within it, without those of later runs."""
+    found = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("[!.]*"))}
+    return {name: path for name, path in found.items() if path.is_file() and not _APART.match(name)}
 
 
 def source_of(folder: Path, step: Step) -> dict[str, Path]:
@@ -93,7 +96,7 @@ def keep_source(folder: Path, files: dict[str, bytes]) -> str | None:
     elif files != {name: path.read_bytes() for name, path in _files_in(folder / SOURCE).items()}:
         place += f"/{hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]}"
     for name, content in files.items():
-        (folder / place).mkdir(parents=True, exist_ok=True)
+        (folder / place / name).parent.mkdir(parents=True, exist_ok=True)
         paths.write_bytes(folder / place / name, content)
     return place if files else None
 
