@@ -18,7 +18,7 @@ from jaxrig.util.versions import UPGRADE
 
 UNKNOWN = "unknown"
 SOURCE = "jaxrig.source"
-INPUTS_FORMAT = 2
+INPUTS_FORMAT = 3
 _RUN_ID_CHARACTERS = 32
 
 
@@ -83,7 +83,7 @@ def lineage(step: Step) -> dict[str, Any]:
         "end_tokens": [],
         "context": data.get("train.seq_len"),
     }
-    return before_8cd414a | inputs
+    return before_8cd414a | {"lora_tokens": []} | inputs  # up to format 2, LoRA trained no rows
 
 
 def architecture(stored: dict[str, Any]) -> dict[str, Any]:

@@ -90,11 +90,13 @@ def with_random_adapter(model):
 
 
 LORA = ("lora.rank=4", "lora.alpha=6")
+TOKENS = [2, 1, 100]
+WITH_ROWS = (*LORA, f"++lora.tokens={TOKENS}")
 
 
 @pytest.fixture(scope="module")
 def adapted(folders):
-    model = model_of(folders["qwen3"], *LORA)
+    model = model_of(folders["qwen3"], *WITH_ROWS)
     state = with_random_adapter(model)
     return jax.device_get(state), loss_and_gradients(model, state)
 
@@ -104,8 +106,11 @@ def test_lora_has_the_loss_of_the_merged_model_and_its_gradient_by_the_chain_rul
     merged, adapters = jax.tree.map(np.float32, state["base"]), state["params"]["layers"]
     for name, own in adapters.items():
         merged["layers"][name]["kernel"] += 1.5 * own["lora_a"] @ own["lora_b"]
+    merged["embed"]["embedding"][TOKENS] = state["params"]["embed"]["rows"]
     expected, whole = loss_and_gradients(model_of(folders["qwen3"]), {"params": merged})
     assert (loss, len(adapters)) == (pytest.approx(expected, abs=1e-4), 7)
+    of_rows = whole["embed"]["embedding"][TOKENS]
+    np.testing.assert_allclose(gradients["embed"]["rows"], of_rows, atol=1e-4)
     for name, own in adapters.items():
         of_matrix, got = 1.5 * whole["layers"][name]["kernel"], gradients["layers"][name]
         np.testing.assert_allclose(got["lora_a"], of_matrix @ own["lora_b"].mT, atol=1e-4)
@@ -128,7 +133,7 @@ def test_lora_has_the_loss_of_the_merged_model_and_its_gradient_by_the_chain_rul
 def test_lora_has_the_same_gradients_in_each_layout_and_near_ones_in_8_bits(
     folders, adapted, words, devices, tolerance
 ):
-    model = model_of(folders["qwen3"], *LORA, *words.split(), devices=devices)
+    model = model_of(folders["qwen3"], *WITH_ROWS, *words.split(), devices=devices)
     loss, gradients = loss_and_gradients(model, with_random_adapter(model))
     assert loss == pytest.approx(adapted[1][0], rel=tolerance / 30)
     for got, expected in zip(*map(jax.tree.leaves, (gradients, adapted[1][1])), strict=True):

@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from jaxrig.llama import export
+from jaxrig.llama.inputs import Inputs
 from jaxrig.train import checkpoint_folder
-from support import SMALL, config_of, losses, models, wait_for
+from support import ROOT, SMALL, chats, config_of, losses, models, wait_for
 from support.in_process import InProcess
 from support.tokenizer import write_tokenizer
 
@@ -100,7 +102,7 @@ def test_a_resume_refuses_other_weights_validation_that_was_trained_on_and_a_new
     here(*JOB, "train.eval_every=5").refused("already trained on the part")
     path = here.folder / f"ft/{step}/data/metadata"
     record = json.loads(path.read_text())
-    assert record["inputs"]["format"] == 2
+    assert record["inputs"]["format"] == 3
     for change, cause in (({"base": None}, "random weights"), ({"format": 3}, "format 3")):
         path.write_text(json.dumps(record | {"inputs": record["inputs"] | change}))
         here(*JOB).refused(cause)
@@ -205,3 +207,21 @@ def test_ranks_with_different_inputs_are_refused(cli):
     """
     cli.write("mine.py", code)
     cli("workload._target_=mine.Apart", "+workload.width=4").refused("disagree on data")
+
+
+def test_named_templates_are_kept_with_each_run_unless_the_user_gives_a_template(tmp_path):
+    base, named = chats.write_model(tmp_path / "base", "qwen3"), "additional_chat_templates/a.jinja"
+    (base / named).parent.mkdir()
+    (base / named).write_text(chats.template("qwen3"))
+    words = (f"model.pretrained={base}", f"data.path={chats.FILE}")
+    assert Inputs(config_of(*words)).source_files()[named] == base / named
+    assert (
+        named not in Inputs(config_of(*words, f"data.chat_template={base / named}")).source_files()
+    )
+
+    folder = shutil.copytree(ROOT / "tests/released/8cd414a/lora", tmp_path / "lora")
+    step = checkpoint_folder.newest(config_of(f"checkpoint.dir={folder}"))
+    first = checkpoint_folder.source_of(folder, step)
+    later = replace(step, source=checkpoint_folder.keep_source(folder, {named: b"new"}))
+    assert checkpoint_folder.source_of(folder, later)[named].read_bytes() == b"new"
+    assert checkpoint_folder.source_of(folder, step) == first

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le
 
-from jaxrig.config.typed import LIST, Count, Number, Real, Section, one_of
+from jaxrig.config.typed import LIST, Count, Number, Real, Section, Whole, one_of
 from jaxrig.util.errors import UsageError
 
 
@@ -82,6 +82,8 @@ class Architecture(Section):
 
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# LoRA's own rows of those two, for `lora.tokens`. Despite PEFT's name, they replace the base's.
+ROWS, THEIR_ROWS = "rows", "token_adapter.trainable_tokens_delta"
 # The mesh axes that split a matrix's rows and its columns. What is gathered is the rows where that
 # can be, because gathering the columns costs a transpose.
 _BY_COLUMN, _BY_ROW = ("fsdp", "tp"), (("tp", "fsdp"), None)
@@ -105,7 +107,7 @@ class Parameter:
 
     @property
     def transposed(self) -> bool:
-        return self.is_matrix and self.name != EMBEDDING
+        return self.is_matrix and self.path[-1] not in ("embedding", ROWS)
 
     @property
     def size(self) -> int:
@@ -254,11 +256,15 @@ class LoraConfig(Section):
     alpha: Annotated[Real, Gt(0)] | None = None
     targets: Annotated[tuple[Annotated[str, one_of(*TARGETS, _ALL)], ...], LIST] | None = None
     base: Annotated[str, one_of(*BASE_BYTES)] | None = None
+    tokens: Annotated[tuple[Whole, ...], LIST] | None = None
 
     def __post_init__(self) -> None:
         if self.targets == ():
             raise UsageError("lora.targets is empty", remedy="name some, as in [q_proj,v_proj]")
-        given = [key for key in ("alpha", "targets", "base") if getattr(self, key) is not None]
+        if self.tokens and len(set(self.tokens)) < len(self.tokens):
+            raise UsageError("lora.tokens has an id twice", remedy="name each once")
+        keys = ("alpha", "targets", "base", "tokens")
+        given = [key for key in keys if getattr(self, key) is not None]
         if given and self.rank is None:
             raise UsageError(
                 f"lora.{given[0]} is set, but LoRA is off", remedy="turn it on: lora.rank=16"
@@ -281,7 +287,10 @@ class LoraConfig(Section):
 
 
 def adapters(model: Architecture, lora: LoraConfig) -> list[Parameter]:
-    """A and B of each target. They are small, so only tp splits them, as it does their matrix."""
+    """A and B of each target, and then the rows of `lora.tokens`.
+
+    They are small, so only tp splits A and B, as it does their matrix.
+    """
     table = []
     for matrix in parameters(model):
         module = matrix.name.removesuffix(".weight")
@@ -295,4 +304,8 @@ def adapters(model: Architecture, lora: LoraConfig) -> list[Parameter]:
                 table.append(
                     Parameter((*matrix.path[:-1], key), f"{module}.{name}.weight", shape, axes)
                 )
+    for matrix in parameters(model):
+        if lora.tokens and matrix.name in (EMBEDDING, HEAD):
+            name, shape = matrix.name.replace("weight", THEIR_ROWS), (len(lora.tokens), model.width)
+            table.append(Parameter((matrix.path[0], ROWS), name, shape))
     return table

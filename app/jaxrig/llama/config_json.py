@@ -142,6 +142,14 @@ def folder_of(pretrained: str) -> Path:
     return folder
 
 
+def stops(settings: dict[str, Any]) -> list[int]:
+    """The ids at which a config.json or a generation_config.json ends a text."""
+    ids = settings.get("eos_token_id")
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
 def context_of(source: dict[str, Any]) -> int:
     stated = source.get("max_position_embeddings")
     return stated if isinstance(stated, int) else _CONTEXTS[source["model_type"]]

@@ -62,12 +62,6 @@ def _read(path: Path) -> dict[str, Any]:
     return config_json.read_json(path) if path.exists() else {}
 
 
-def _listed(ids: Any) -> list[int]:
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
-
-
 def _write_tokenizer_settings(path: Path, words: tokenizer.Subwords) -> None:
     stated = _read(path)
     settings = dict(stated)
@@ -88,6 +82,7 @@ def write(
 ) -> None:
     """`source` and `inputs` are the files and the record of the step that is exported."""
     for name, path in source.items():
+        (out / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, out / name)
     came_with = _read(out / config_json.CONFIG) or None
     config = config_json.described(model, dtype, came_with, inputs["context"])
@@ -101,7 +96,7 @@ def write(
             _write_tokenizer_settings(out / "tokenizer_config.json", words)
 
     generation = _read(out / GENERATION)
-    stops = [*_listed(generation.get("eos_token_id")), *_listed(config.get("eos_token_id")), *ends]
+    stops = [*config_json.stops(generation), *config_json.stops(config), *ends]
     stops = list(dict.fromkeys(stops))
     if stops:
         stop = {"eos_token_id": stops if len(stops) > 1 else stops[0]}

@@ -81,8 +81,8 @@ def _write_model(
 ) -> None:
     dtype = config.export.dtype
     if config.export.adapter:
-        adapter = saved.adapter_of(config, model, step)
-        paths.write_json(out / peft.CONFIG, peft.described(config.lora, record))
+        adapter = saved.adapter_of(config, model, step, record)
+        paths.write_json(out / peft.CONFIG, peft.described(config.lora, model, record))
         _save_file(peft.tensors(adapter, PRECISIONS[dtype].dtype), out / peft.WEIGHTS)
     else:
         _write_weights(saved.weights_of(config, model, step, record), model, dtype, out)
@@ -132,7 +132,7 @@ def _export_step(
     with export_folder.scratch(where.out) as ready:
         _describe(config, model, path, ready)
         description.pin_tokenizer(ready, source)
-        where.refuse_in_the_way(os.listdir(ready))
+        where.refuse_in_the_way(export_folder.files_in(ready))
         _write_model(config, model, path, record, ready)
         where.move_in(ready, step)
 

@@ -13,12 +13,13 @@ taken at once, while its logits exist. The backward pass only scales them, and n
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxrig import fp8
@@ -26,11 +27,31 @@ from jaxrig.config import layout
 from jaxrig.config.schema import BATCH_AXES, COMPUTE_PRECISIONS, PRECISIONS, Config
 from jaxrig.data.batch import Batch
 from jaxrig.llama import kernels, memory, sharding
+from jaxrig.llama.config import ROWS
 from jaxrig.llama.kernels import Kernel
 from jaxrig.llama.layers import LOW_RANK, Block, Head, rope_angles
 from jaxrig.llama.sharding import Placement, fetch, is_packed, replicated, split_axes, stacked
 
 _ROWS_TIMES_MATRIX = (((2,), (0,)), ((), ()))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainedRows:
+    """LoRA's rows in place of some of a frozen table's. Put into the table, they would cost the
+    gradient of all of it."""
+
+    values: jax.Array  # [tokens, width]
+    tokens: tuple[int, ...] = field(metadata={"static": True})
+
+    def places(self, vocab: int) -> np.ndarray:
+        """Of each token among the values, or -1."""
+        places = np.full(vocab, -1, np.int32)
+        places[list(self.tokens)] = range(len(self.tokens))
+        return places
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return jnp.dot(x, self.values.T, preferred_element_type=jnp.float32)
 
 
 def total(logits: jax.Array, targets: jax.Array, weights: jax.Array | None) -> jax.Array:
@@ -42,42 +63,65 @@ def total(logits: jax.Array, targets: jax.Array, weights: jax.Array | None) -> j
     return (losses if weights is None else losses * weights).sum()
 
 
-def _of_chunk(linear: Kernel, x: jax.Array, kernel: jax.Array, labels: Any) -> jax.Array:
-    return total(linear(x, kernel, _ROWS_TIMES_MATRIX), *labels)
+def _total_with_rows(
+    logits: jax.Array, x: jax.Array, rows: TrainedRows, targets: jax.Array, weights: Any
+) -> jax.Array:
+    """`total`, with the rows' logits in place of their tokens'. Masks spare a scatter here too."""
+    vocab = logits.shape[-1]
+    frozen, own = rows.places(vocab) < 0, rows.logits(x)
+    logits = logits.astype(jnp.float32)
+    of_frozen = jax.nn.logsumexp(jnp.where(frozen, logits, -jnp.inf), axis=-1)
+    losses = jnp.logaddexp(of_frozen, jax.nn.logsumexp(own, axis=-1))
+    losses -= jnp.where((targets[..., None] == jnp.arange(vocab)) & frozen, logits, 0).sum(axis=-1)
+    losses -= jnp.where(targets[..., None] == np.array(rows.tokens), own, 0).sum(axis=-1)
+    return (losses if weights is None else losses * weights).sum()
 
 
-def _forward(linear: Kernel, chunks: jax.Array, kernel: jax.Array, labels: Any) -> tuple[Any, Any]:
-    def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+def _of_chunk(linear: Kernel, x: jax.Array, head: Any, labels: Any) -> jax.Array:
+    """`head` is the kernel, and its TrainedRows or None."""
+    kernel, rows = head
+    logits = linear(x, kernel, _ROWS_TIMES_MATRIX)
+    return total(logits, *labels) if rows is None else _total_with_rows(logits, x, rows, *labels)
+
+
+def _forward(linear: Kernel, chunks: jax.Array, head: Any, labels: Any) -> tuple[Any, Any]:
+    def add(sums: Any, chunk: Any) -> tuple[Any, Any]:
         with_gradients = jax.value_and_grad(partial(_of_chunk, linear), argnums=(0, 1))
-        loss, (of_x, of_kernel) = with_gradients(chunk[0], kernel, chunk[1])
-        return sums + of_kernel, (loss, of_x)
+        loss, (of_x, of_head) = with_gradients(chunk[0], head, chunk[1])
+        return jax.tree.map(jnp.add, sums, of_head), (loss, of_x)
 
-    zeros = jnp.zeros(kernel.shape, jnp.float32)
-    of_kernel, (losses, of_chunks) = jax.lax.scan(add, zeros, (chunks, labels))
-    return losses.sum(), (of_chunks, of_kernel)
+    zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), head)
+    of_head, (losses, of_chunks) = jax.lax.scan(add, zeros, (chunks, labels))
+    return losses.sum(), (of_chunks, of_head)
 
 
 def _backward(_: Kernel, gradients: Any, g: jax.Array) -> tuple[Any, ...]:
-    return *((g * each).astype(gradients[0].dtype) for each in gradients), None
+    return *jax.tree.map(lambda each: (g * each).astype(gradients[0].dtype), gradients), None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _of_chunks(linear: Kernel, chunks: jax.Array, kernel: jax.Array, labels: Any) -> jax.Array:
-    return jax.lax.map(lambda c: _of_chunk(linear, c[0], kernel, c[1]), (chunks, labels)).sum()
+def _of_chunks(linear: Kernel, chunks: jax.Array, head: Any, labels: Any) -> jax.Array:
+    return jax.lax.map(lambda c: _of_chunk(linear, c[0], head, c[1]), (chunks, labels)).sum()
 
 
 _of_chunks.defvjp(_forward, _backward)
 
 
 def in_chunks(
-    count: int, linear: Kernel, x: jax.Array, kernel: jax.Array, targets: jax.Array, weights: Any
+    count: int,
+    linear: Kernel,
+    x: jax.Array,
+    kernel: jax.Array,
+    targets: jax.Array,
+    weights: Any,
+    rows: TrainedRows | None = None,
 ) -> jax.Array:
     """`total` of the logits of `x`, which is [B, T, D]."""
 
     def split(values: jax.Array) -> jax.Array:
         return values.reshape(count, 1, -1, *values.shape[2:])
 
-    return _of_chunks(linear, split(x), kernel, jax.tree.map(split, (targets, weights)))
+    return _of_chunks(linear, split(x), (kernel, rows), jax.tree.map(split, (targets, weights)))
 
 
 DTYPES = {name: getattr(jnp, PRECISIONS[name].dtype) for name in COMPUTE_PRECISIONS}
@@ -146,12 +190,13 @@ class Forward:
         targets, weights = jax.tree.map(lambda values: self._share(inputs(values), "pp"), labels)
         packing = () if batch.segments is None else ((batch.segments, batch.positions),)
         chunks = self.config.model.loss_chunks or 1
-        if chunks == 1:
+        if chunks == 1 and not self.config.lora.tokens:
             return total(self.logits(params, inputs(batch.tokens), *packing), targets, weights)
         x, head = self._before_the_head(params, inputs(batch.tokens), *packing)
         with jax.named_scope("head"):
             linear, kernel = self.kernels.head_linear, head.logits.kernel[...]
-            return in_chunks(chunks, linear, head.norm(x), kernel, targets, weights)
+            rows = self._rows(params, "head", self.dtype)
+            return in_chunks(chunks, linear, head.norm(x), kernel, targets, weights, rows)
 
     def count(self, rows: jax.Array | Batch) -> Any:
         """The counted tokens of all devices. With no weights, it is known before the step runs."""
@@ -162,7 +207,19 @@ class Forward:
         """[B, T/(cp tp)] to [B, T/(cp tp pp), vocab]."""
         x, head = self._before_the_head(params, inputs, packing)
         with jax.named_scope("head"):
-            return head(x)
+            logits = head(x)
+            if rows := self._rows(params, "head", self.dtype):
+                own = rows.logits(head.norm(x)).astype(logits.dtype)
+                return logits.at[..., np.array(rows.tokens)].set(own)
+            return logits
+
+    def _rows(self, params: Any, part: str, dtype: Any) -> TrainedRows | None:
+        """Of the embedding or the head."""
+        if not self.config.lora.tokens:
+            return None
+        values = params["embed" if self.config.model.tied else part][ROWS]
+        values = self._replicated(values, *self.sizes).astype(dtype)
+        return TrainedRows(values, self.config.lora.tokens)
 
     def _before_the_head(
         self, params: Any, inputs: jax.Array, packing: Packing = None
@@ -174,6 +231,9 @@ class Forward:
             table = whole(params["embed"]["embedding"], axis=self.placement.embedding_axis)
             # Through fp32, so that the gradient of a frequent token is not summed in bf16.
             x = table.astype(jnp.float32)[inputs].astype(self.dtype)
+            if rows := self._rows(params, "embed", jnp.float32):
+                places = jnp.asarray(rows.places(len(table)))[inputs]
+                x = jnp.where(places[..., None] < 0, x, rows.values[places].astype(self.dtype))
         stage = self._stage(params["layers"])
         x = self._pipeline(stage, x, packing) if self.sizes["pp"] > 1 else stage(x, packing)
         with jax.named_scope("head"):

@@ -2,7 +2,7 @@
 
 A record tells of the whole life of its weights, so a resumed run's builds on the one before:
 
-    format        2
+    format        3
     base          the digest of the pretrained weights that it began with; null, or UNKNOWN
     base_name     model.pretrained, as it was given
     base_folder   where that was
@@ -11,6 +11,7 @@ A record tells of the whole life of its weights, so a resumed run's builds on th
     trained       by the digest of each data.path so far, how far it was in use (`in_use`)
     end_tokens    the ids that were put at the ends of texts
     context       the longest train.seq_len
+    lora_tokens   the ids whose rows are trained beside the adapter
 """
 
 import math
@@ -20,7 +21,7 @@ from typing import Any
 from jaxrig import migrations
 from jaxrig.config import layout
 from jaxrig.config.schema import Config
-from jaxrig.data import corpus
+from jaxrig.data import corpus, templates
 from jaxrig.data.tokenizer import TEMPLATES, tokenizer_files
 from jaxrig.llama import config_json, pretrained, resume
 from jaxrig.migrations import INPUTS_FORMAT, UNKNOWN
@@ -45,6 +46,10 @@ def refuse_wrong_data(config: Config, training: corpus.Corpus) -> None:
             return
     if isinstance(training, corpus.Conversations):
         training.stream.refuse_if_many_are_left_out()
+
+
+def _is_template(name: str) -> bool:
+    return name in TEMPLATES or name.endswith(".jinja")
 
 
 class Inputs:
@@ -105,6 +110,7 @@ class Inputs:
             "trained": trained,
             "end_tokens": ends,
             "context": max(self.config.train.seq_len, self._earlier["context"] or 0),
+            "lora_tokens": list(self.config.lora.tokens or ()),
         }
 
     def source_files(self) -> dict[str, Path]:
@@ -117,8 +123,9 @@ class Inputs:
         tokenizes = self.identity["data.tokenizer"] is not None
         if tokenizes or config.data.tokenizer or not tokenizer:
             tokenizer = {path.name: path for path in tokenizer_files(config)}
+            tokenizer |= templates.more_files(config)
         if config.data.chat_template:  # the model learns this one, so its export must have it
-            tokenizer = {name: path for name, path in tokenizer.items() if name not in TEMPLATES}
+            tokenizer = {name: path for name, path in tokenizer.items() if not _is_template(name)}
             tokenizer[TEMPLATES[0]] = Path(config.data.chat_template).expanduser()
         return model | tokenizer
 

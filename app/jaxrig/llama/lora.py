@@ -7,6 +7,8 @@ each other weight where full training has 16, and spares the matmul of its gradi
 The state's `base` is the model's tree of parameters. Its embedding and head are in bf16, and its
 norms and biases in fp32. The layers' matrices are as `lora.base` says. In 8 bits each has a
 `kernel_scale`: in int8 for each column, and in FP8 for the whole matrix, as cuBLAS takes it.
+
+The rows of `lora.tokens` in the embedding and the head are trained too (llama/untrained.py).
 """
 
 from dataclasses import dataclass, field
@@ -18,25 +20,51 @@ import numpy as np
 
 from jaxrig import fp8
 from jaxrig.config.schema import Config
-from jaxrig.llama.config import adapters
+from jaxrig.llama.config import ROWS, adapters
 from jaxrig.llama.layers import init_params
 from jaxrig.llama.pretrained import Lazy
 from jaxrig.llama.sharding import SCALE, is_matrix
 
 _INT8_LARGEST = 127
 _RANDOM_LARGEST = 0.1  # five standard deviations of a random weight
+# How far a first step can move a trained row's logit, in learning rates: 20 at LoRA's default rate,
+# which is about how far an untrained end token's is from the top.
+_ROW_REACH = 100_000
+_HALVING_STEPS = 4  # after which that is a half, and after twice as many a third
+_LEAST_INPUTS = 1_000  # so that the rows of a tiny model move at most 100 times as fast
 
 
-def init_adapters(config: Config, key: jax.Array) -> dict[str, Any]:
+def init_adapters(config: Config, key: jax.Array, base: dict[str, Any]) -> dict[str, Any]:
     """As PEFT starts them."""
     layers: dict[str, Any] = {}
+    rows = {}
     for number, each in enumerate(adapters(config.model, config.lora)):
+        if not each.stacked:
+            part, ids = each.path[0], np.array(config.lora.tokens)
+            table = base[part]["embedding"] if part == "embed" else base[part]["logits"]["kernel"].T
+            rows[part] = {ROWS: table[ids].astype(jnp.float32)}
+            continue
         _, linear, name = each.path
         bound = each.shape[0] ** -0.5 if name == "lora_a" else 0
         shape, own_key = (config.model.layers, *each.shape), jax.random.fold_in(key, number)
         values = bound * jax.random.uniform(own_key, shape, minval=-1)
         layers.setdefault(linear, {})[name] = values
-    return {"layers": layers}
+    return {"layers": layers} | rows
+
+
+def with_faster_rows(updates: dict[str, Any], base: dict[str, Any], count: Any) -> dict[str, Any]:
+    """After `count` updates. At the adapter's rate, a short run would not get a row to its place,
+    and at a lasting high one, a long run would never let it rest there.
+
+    Adam moves each value by about the rate, and so a row's logit by that times the summed sizes of
+    the head's inputs, which the last norm sets. Dividing by those suits other widths.
+    """
+    inputs = jnp.maximum(jnp.abs(base["head"]["norm"]["scale"]).sum(), _LEAST_INPUTS)
+    factor = jnp.maximum(_ROW_REACH / inputs / (1 + count / _HALVING_STEPS), 1)
+    return {
+        part: own if part == "layers" else {ROWS: factor * own[ROWS]}
+        for part, own in updates.items()
+    }
 
 
 def _scale(largest: np.ndarray, kind: str) -> np.ndarray:
@@ -113,4 +141,4 @@ def pretrained_base(config: Config, weights: dict[str, Any]) -> dict[str, Any]:
 
 def joined(base: dict[str, Any], adapters: dict[str, Any]) -> dict[str, Any]:
     layers = {name: own | adapters["layers"].get(name, {}) for name, own in base["layers"].items()}
-    return base | {"layers": layers}
+    return {part: own | adapters.get(part, {}) for part, own in base.items()} | {"layers": layers}

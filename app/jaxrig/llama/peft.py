@@ -1,13 +1,13 @@
 """A trained adapter as PEFT's files, or merged into the weights that it was trained beside."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxrig.llama.config import LoraConfig, ModelConfig, parameters
+from jaxrig.llama.config import THEIR_ROWS, LoraConfig, ModelConfig, parameters
 from jaxrig.llama.pretrained import Weights
 from jaxrig.util.errors import UsageError
 
@@ -26,7 +26,11 @@ def _base_name(record: dict[str, Any]) -> str:
     return name if f"models--{name.replace('/', '--')}" in folder else folder
 
 
-def described(lora: LoraConfig, record: dict[str, Any]) -> dict[str, Any]:
+def described(lora: LoraConfig, model: ModelConfig, record: dict[str, Any]) -> dict[str, Any]:
+    rows = {}
+    if tokens := record["lora_tokens"]:  # a list is for the embedding, and a head tied to it
+        both = {"embed_tokens": tokens, "lm_head": tokens}
+        rows["trainable_token_indices"] = tokens if model.tied else both
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -37,6 +41,7 @@ def described(lora: LoraConfig, record: dict[str, Any]) -> dict[str, Any]:
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
+        **rows,
     }
 
 
@@ -59,13 +64,18 @@ def find_base(model: ModelConfig, record: dict[str, Any], given: str | None) -> 
 
 
 def merged(
-    base: Weights, adapter: dict[str, np.ndarray], scale: float
+    base: Weights, adapter: dict[str, np.ndarray], scale: float, tokens: Sequence[int] = ()
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """From the files' own values, and not from the rounded ones that training held."""
+    """From the files' own values, and not from the rounded ones that training held.
+
+    `tokens` are those whose rows the adapter has.
+    """
     for parameter in parameters(base.model):
         for name in parameter.names(base.model):
             value = base.read(name, (slice(None),)).astype(np.float32)
             a, b = (adapter.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
             if name.endswith(".weight") and a is not None and b is not None:
                 value += scale * (b @ a)
+            if (rows := adapter.get(f"{name.removesuffix('weight')}{THEIR_ROWS}")) is not None:
+                value[list(tokens)] = rows
             yield name, value

@@ -95,17 +95,20 @@ def _saved(step: Path, model: ModelConfig, table: list[Parameter]) -> Tensors:
         raise Damaged(str(error).splitlines()[0][:200]) from None
 
 
-def adapter_of(config: Config, model: ModelConfig, step: Path) -> dict[str, np.ndarray]:
-    return dict(_saved(step, model, adapters(model, config.lora)))
+def adapter_of(
+    config: Config, model: ModelConfig, step: Path, record: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    lora = replace(config.lora, tokens=tuple(record["lora_tokens"]))
+    return dict(_saved(step, model, adapters(model, lora)))
 
 
 def weights_of(config: Config, model: ModelConfig, step: Path, record: dict[str, Any]) -> Tensors:
     """With any adapter merged."""
     if config.lora.rank is None:
         return _saved(step, model, parameters(model))
-    adapter = adapter_of(config, model, step)
+    adapter = adapter_of(config, model, step, record)
     base = peft.find_base(model, record, config.model.pretrained)
-    return peft.merged(base, adapter, config.lora.scale)
+    return peft.merged(base, adapter, config.lora.scale, record["lora_tokens"])
 
 
 def inputs_of(step: Path) -> tuple[dict[str, Any], dict[str, Path]]:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxrig import migrations
 from jaxrig.config import groups, secrets
 from jaxrig.config.layout import Devices
 from jaxrig.config.schema import Config
@@ -15,6 +16,7 @@ from jaxrig.config.sizing import Description, Sizing
 from jaxrig.hardware.cudnn import LENGTH_MULTIPLE
 from jaxrig.llama import choices, config_json, memory
 from jaxrig.llama.config import NOT_ARCHITECTURE, ModelConfig, adapters, count
+from jaxrig.train import checkpoint_folder
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError
 
@@ -93,6 +95,21 @@ def _with_pretrained_sizes(config: Config) -> Config:
     return replace(config, model=replace(read, name=Path(model.pretrained).name or folder.name))
 
 
+def _with_its_tokens(config: Config) -> Config:
+    """A resumed adapter has the rows that it began with. `prepare` finds those of a new one."""
+    lora, vocab = config.lora, config.model.vocab
+    if lora.tokens and max(lora.tokens) >= vocab:
+        raise UsageError(
+            f"lora.tokens has {max(lora.tokens)}, and the model has {vocab:,} tokens",
+            remedy="give ids below that, or leave lora.tokens out",
+        )
+    step = checkpoint_folder.newest(config) if lora.rank and lora.tokens is None else None
+    if step is None:
+        return config
+    tokens = tuple(migrations.lineage(step)["lora_tokens"])
+    return replace(config, lora=replace(lora, tokens=tokens))
+
+
 def _choices(config: Config) -> dict[str, Any]:
     model = config.model
     key, _, kept = choices.keep_override(model).partition("=")
@@ -147,6 +164,7 @@ def _identity(config: Config) -> dict[str, Any]:
     identity["lora.rank"] = lora.rank
     if lora.rank:
         identity |= {"lora.alpha": lora.scale * lora.rank, "lora.targets": list(lora.adapted)}
+        identity["lora.tokens"] = list(lora.tokens or ())
         identity["the seed of its base"] = None if config.model.pretrained else config.train.seed
     return identity
 
@@ -156,7 +174,7 @@ class LlamaSizing(Sizing):
 
     def settle(self, config: Config, devices: Devices) -> Config:
         with _hub_variables(config):
-            config = _with_pretrained_sizes(config)
+            config = _with_its_tokens(_with_pretrained_sizes(config))
             if config.data.path or config.checkpoint.dir or config.model.pretrained:
                 from jaxrig.llama import suiting  # NumPy is slow to import
 
@@ -180,7 +198,7 @@ class LlamaSizing(Sizing):
 
     def prepare(self, config: Config) -> tuple[Config, dict[str, Any] | None]:
         from jaxrig.data import corpus
-        from jaxrig.llama import inputs, suiting
+        from jaxrig.llama import inputs, suiting, untrained
 
         _refuse_lora_of_nothing(config)
         with _hub_variables(config):
@@ -188,6 +206,7 @@ class LlamaSizing(Sizing):
             inputs.refuse_wrong_data(config, training)
             opened = inputs.Inputs(config)
             opened.check()
+            config = untrained.with_tokens(config, opened.weights, training)
         steps, passes = opened.length()
         summary = corpus.summary(training)
         return suiting.with_length(config, steps), summary and summary | {"passes": passes}

@@ -26,11 +26,12 @@ from jaxrig.config.schema import Config, TrainConfig
 from jaxrig.data import corpus as data
 from jaxrig.data.batch import Batch
 from jaxrig.llama import lora
+from jaxrig.llama.config import ROWS
 from jaxrig.llama.forward import Forward
 from jaxrig.llama.gradients import Gradients, Rows
 from jaxrig.llama.inputs import Inputs
 from jaxrig.llama.layers import init_params
-from jaxrig.llama.sharding import BATCH, Placement, is_matrix, own_rows, split_axes
+from jaxrig.llama.sharding import BATCH, Placement, is_matrix, names_in, own_rows, split_axes
 from jaxrig.llama.sizing import LlamaSizing, flops_per_token
 from jaxrig.train import protocol
 from jaxrig.util.errors import UsageError
@@ -47,6 +48,12 @@ def _learning_rate(train: TrainConfig, count: Any) -> jax.Array:
         cosine = optax.cosine_decay_schedule(1.0, steps, alpha=_FINAL_RATE)
         rate *= cosine(jnp.maximum(count - train.warmup_steps, 0))
     return rate
+
+
+def _count(state: State) -> jax.Array:
+    """Of our optimizer's updates so far."""
+    (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
+    return count
 
 
 def _frozen(state: State) -> tuple[Any, ...]:
@@ -101,8 +108,9 @@ class Transformer:
         train = self.config.train
 
         def matrices(params: Any) -> Any:
-            all_are = self.config.lora.rank is not None
-            return jax.tree.map_with_path(lambda path, _: all_are or is_matrix(path), params)
+            if self.config.lora.rank:  # not the rows of lora.tokens, which do not start at zero
+                return jax.tree.map_with_path(lambda path, _: ROWS not in names_in(path), params)
+            return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
 
         return optax.chain(
             optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
@@ -114,12 +122,13 @@ class Transformer:
         loss, gradients = self.loss_and_gradients(state["params"], batch, *_frozen(state))
         with jax.named_scope("optimizer"):
             updates, moments = self.optimizer.update(gradients, state["optimizer"], state["params"])
+            if self.config.lora.tokens and self.optimizer is self._with_our_rate:
+                updates = lora.with_faster_rows(updates, state["base"], _count(state))
             params = optax.apply_updates(state["params"], updates)
             # Before clipping, and spelt as the clipping does, so that XLA computes it once.
             metrics = {"grad_norm": jnp.sqrt(optax.tree.norm(gradients, squared=True))}
         if self.optimizer is self._with_our_rate:
-            (_, count), *_ = optax.tree.get_all_with_path(state["optimizer"], "count")
-            metrics["learning_rate"] = _learning_rate(self.config.train, count)
+            metrics["learning_rate"] = _learning_rate(self.config.train, _count(state))
         return state | {"params": params, "optimizer": moments}, loss, metrics
 
     def loss_and_gradients(self, params: Any, batch: Rows, *base: Any) -> tuple[jax.Array, Any]:
@@ -177,7 +186,7 @@ class Transformer:
         if self.config.lora.rank is None:
             return self._state_of(init_params(self.config.model, key))
         base = lora.random_base(self.config, key)
-        return self._state_of(lora.init_adapters(self.config, key)) | {"base": base}
+        return self._state_of(lora.init_adapters(self.config, key, base)) | {"base": base}
 
     def load(self) -> State | None:
         if self.config.model.pretrained is None:
@@ -191,12 +200,13 @@ class Transformer:
             state = {"params": params, "optimizer": init(params)}
         else:
             trained = protocol.shardings({key: shapes[key] for key in ("params", "optimizer")})
-            state = jax.jit(
-                lambda key: self._state_of(lora.init_adapters(self.config, key)),
-                out_shardings=trained,
-            )(jax.random.key(self.config.train.seed))
             base = lora.pretrained_base(self.config, weights.tree())
-            state["base"] = jax.tree.map(protocol.on_devices, shapes["base"], base)
+            base = jax.tree.map(protocol.on_devices, shapes["base"], base)
+            state = jax.jit(
+                lambda key, base: self._state_of(lora.init_adapters(self.config, key, base)),
+                out_shardings=trained,
+            )(jax.random.key(self.config.train.seed), base)
+            state["base"] = base
         weights.check_unchanged()
         return state
 
