@@ -10,7 +10,6 @@ it, as when the model gives it. If it fails there too, the data is refused.
 import contextlib
 import itertools
 import re
-import time
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -79,7 +78,7 @@ class _View:
         self._spans: dict[int, Span] = {}
 
     def _render(self, messages: Messages, prompt: bool = False, marked: bool = False) -> str:
-        if time.monotonic() > self._deadline:
+        if self._frame.seconds() > self._deadline:
             raise UsageError(
                 f"its template takes over {MOST_SECONDS} s for it, which is the limit",
                 remedy="split the conversation, or give data.chat_template a simpler template",
@@ -173,7 +172,8 @@ class Answers:
 
     def mark(self, chat: Chat) -> list[Marked]:
         """Each answer counts in just one of them. Empty if they would be too long."""
-        frame, waiting, deadline = self._frame, list(chat.answers), time.monotonic() + MOST_SECONDS
+        frame, waiting = self._frame, list(chat.answers)
+        deadline = frame.seconds() + MOST_SECONDS
         chat = chat._replace(messages=list(map(frame.without_end, chat.messages)))
         if (prompt := frame.own_prompt(chat)) is not None:
             return [self._joined(prompt, chat.messages[-1]["content"], frame.end)]

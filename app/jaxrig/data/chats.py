@@ -117,7 +117,9 @@ def _call(given: Any, what: str) -> dict[str, Any]:
 
 def _calls(given: Any, what: str) -> list[dict[str, Any]]:
     listed = decoded(given or [], f"the tool calls of {what}", object)
-    return [_call(each, what) for each in (listed if isinstance(listed, list) else [listed])]
+    listed = listed if isinstance(listed, list) else [listed]
+    _check_count(len(listed))
+    return [_call(each, what) for each in listed]
 
 
 def _thoughts_apart(content: Any) -> tuple[list[Any], Any]:

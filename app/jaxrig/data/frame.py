@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import time
 from functools import cached_property
 from typing import Any
 
@@ -68,6 +69,10 @@ class Frame:
             if _ANSWERED in text and not is_misspelt:
                 return as_text, empty
         return False, ""
+
+    def seconds(self) -> float:
+        """Of the processor, so that a busy host meets no limit sooner."""
+        return time.thread_time() + (self.template.seconds if self.template else 0)
 
     def render(self, messages: Messages, variables: dict[str, Any], prompt: bool) -> str:
         assert self.template

@@ -11,6 +11,7 @@ import json
 import resource
 import signal
 import sys
+import time
 from datetime import datetime
 from typing import Any
 
@@ -90,7 +91,7 @@ def main() -> None:
         action, seconds, arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
         try:
-            answer = {"text": getattr(runner, action)(**arguments)}
+            answer: dict[str, Any] = {"text": getattr(runner, action)(**arguments)}
         except MemoryError:
             return
         except TemplateSyntaxError as error:
@@ -98,7 +99,7 @@ def main() -> None:
         except Exception as error:  # a template is a program, and may fail in any way
             answer = {"fault": str(error)[:500] or type(error).__name__}
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        print(json.dumps(answer | {"seconds": time.process_time()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ class Refusal(UsageError):
 class Template:
     def __init__(self, texts: dict[str, str], settings: dict[str, Any], date: str | None) -> None:
         """`settings` are the tokenizer's, which name its special tokens."""
-        self._texts = texts
+        self._texts, self.seconds = texts, 0.0  # of the processor, so far
         tokens = {
             key: tokenizer.content(settings[key]) for key in settings if key.endswith("_token")
         }
@@ -117,7 +117,9 @@ class Template:
             )
             process.stdin.flush()
         if line := process.stdout.readline():
-            return json.loads(line)
+            answer = json.loads(line)
+            self.seconds = answer.pop("seconds")
+            return answer
         limit = f"{units.size(MOST_BYTES)} of memory or {MOST_OUTPUT:,} characters"
         if process.wait() == -signal.SIGPROF:
             limit = f"{MOST_SECONDS:g} s"
