@@ -137,6 +137,14 @@ def test_every_form_is_the_same_conversation(read, record, joint):
             (PAIRS[0] | mark, ["who?", "the cat"], [])
             for mark in ({"label": False}, {"label": 0}, {"weight": "0"}, {"Train": "FALSE"})
         ),
+        (
+            {"input": "q", "output": '[{"from": "a", "value": 1}]'},
+            ["q", '[{"from": "a", "value": 1}]'],
+            [1],
+        ),
+        ({"prompt": "who?", "completion": str(ANSWER)}, ["who?", "the cat"], [1]),
+        ({"question": None, "answer": "a"}, ["", "a"], []),
+        ({"prompt": "", "completion": "a"}, ["", "a"], [1]),
         (PLAIN | {"label": False}, ["who?", "the cat"], []),
         (PAIRS[0] | {"label": "pets", "weight": 1.0}, ["who?", "the cat"], [1]),
     ],
@@ -219,6 +227,7 @@ def test_a_role_can_be_switched_off_and_the_other_side_keeps_its_usual_name(read
     (chat,) = read(record, columns=columns)
     assert (said(chat), chat.messages[1]["reasoning_content"]) == (["q", "a"], "so")
     assert chat.unused == ("weight", "system")
+    assert said(read(PLAIN | OTHER[0], columns={"messages": []})[0]) == ["held", "back"]
 
 
 def test_an_unused_column_is_not_loaded_and_an_unused_split_is_listed(read, monkeypatch):
@@ -323,3 +332,8 @@ def test_any_text_comes_back_from_what_pandas_writes(texts):
     plain = [user(text) | {"tool_calls": [{"id": text}, {"id": None}]} for text in texts]
     arrays = np.array([each | {"tool_calls": np.array(each["tool_calls"])} for each in plain])
     assert cells.parsed(str(plain), "it") == cells.parsed(str(arrays), "it") == plain
+
+
+def test_a_cell_has_the_limit_of_a_record():
+    with pytest.raises(UsageError, match="objects and lists, which is the limit"):
+        cells.parsed("[" + "[]," * records.MOST_PARTS + "[]]", "it")

@@ -6,14 +6,16 @@ import re
 import warnings
 from typing import Any
 
+from jaxrig.data.records import MOST_PARTS
 from jaxrig.util.errors import UsageError
 
 _MOST_SYNTAX = 1 << 19  # characters outside strings; Python's parser takes 500 bytes for each
 _STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
 # From NumPy's way to print an array, which is what a list in Parquet becomes in pandas.
 _TO_PYTHON = ((r"\}\s+\{", "},{"), (r"array\(|,\s*dtype=\w+\)", ""), (r"\bnan\b", "None"))
-_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']\s*:""", re.IGNORECASE)
-_HAS_CONTENT = re.compile(r"""["'](content|value)["']\s*:""", re.IGNORECASE)
+_HAS_ROLE = re.compile(
+    r"""["'](role|from)["']\s*:\s*["'](user|assistant|system|human|gpt|model)["']""", re.IGNORECASE
+)
 _OPENS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 
 
@@ -31,6 +33,11 @@ def parsed(value: Any, what: str) -> Any:
     """What a text spells. Any other value stays as it is."""
     if not isinstance(value, str):
         return value
+    if value.count("[") + value.count("{") > MOST_PARTS:
+        raise UsageError(
+            f"{what} has more than {MOST_PARTS:,} objects and lists, which is the limit",
+            remedy="split the conversation",
+        )
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
@@ -56,13 +63,11 @@ def is_part(value: Any) -> bool:
 
 def messages_in(value: Any, what: str) -> list[Any] | None:
     """Of a field that may be a text as well. A text that is other JSON stays a text."""
-    if isinstance(value, str) and _OPENS_OBJECTS.match(value) and _HAS_CONTENT.search(value):
+    if isinstance(value, str) and _OPENS_OBJECTS.match(value) and _HAS_ROLE.search(value):
         try:
             value = parsed(value, what)
         except UsageError:
-            if _OPENS_MESSAGES.match(value):
+            if value.lstrip().startswith("["):
                 raise
-        if not isinstance(value, list):
-            return None
     items = value if isinstance(value, list) else [value]
     return items if any(map(is_message, items)) else None

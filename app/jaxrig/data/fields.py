@@ -82,8 +82,8 @@ def _forms(columns: Columns) -> Sequence[Form]:
     if prompts:
         sides = [answers] if answers else [_TRL.answers, _ANSWERS]
         return [Form(prompts, side) for side in sides]
-    if answers:
-        return [form._replace(answers=answers) for form in FORMS if form.answers]
+    if answers or "messages" in columns:
+        return [form._replace(answers=answers or form.answers) for form in FORMS if form.answers]
     return FORMS
 
 
@@ -110,7 +110,7 @@ class Fields:
 
     def get(self, name: str) -> Any:
         value = self.record.get(self.key(name))
-        if value is None or plain(name) in self._spelt:
+        if plain(name) in self._spelt or not is_filled(value):
             return value
         inner, value = name.partition(".")[2], cells.parsed(value, f"the field {self.key(name)!r}")
         fields = Fields(value if isinstance(value, dict) else {}, {})

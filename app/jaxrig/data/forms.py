@@ -139,18 +139,20 @@ def _given(fields: Fields, form: Form) -> tuple[list[Any], int, str | None]:
     history = _history(fields)
     joint = None
     if asks_text and says_text and not (history or reasoning):
-        joint = "" if {*question, *answers} <= _JOINED_AS_THEY_ARE else "\n"
-    in_prompt = 0 if asks_text else len(history) + len(prompt)
-    return history + prompt + answer, in_prompt, joint
+        joint = "" if {*prompts, *question, *answers} <= _JOINED_AS_THEY_ARE else "\n"
+    messages = history + prompt + answer
+    if not question and joint != "":  # an answer to nothing; a completion may stand alone
+        return messages, len(messages), joint
+    return messages, 0 if asks_text else len(history) + len(prompt), joint
 
 
 def _variables(fields: Fields) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for name, value in fields.of("variables").items():
         variables |= chats.decoded(cells.parsed(value, name), name, dict)
-    named = fields.of("tools")
-    functions = _list({"functions": named.pop("functions", [])})  # OpenAI's older form
-    tools = _list(named) + [
+    lists = fields.of("tools")
+    functions = _list({"functions": lists.pop("functions", [])})  # OpenAI's older form
+    tools = _list(lists) + [
         each if "function" in each else {"type": "function", "function": each}
         for each in (chats.decoded(each, "a function", dict) for each in functions)
     ]

@@ -19,7 +19,7 @@ from jaxrig.util.text import BLOCK, head, open_bytes, open_text
 
 DEFAULT_FIELD = "text"
 MOST_CHARACTERS = 1 << 27  # of one record, which is held in memory whole; a long novel has 2**22
-_MOST_PARTS = 1 << 22  # of one record: an empty one takes 25 times its text in memory
+MOST_PARTS = 1 << 22  # of one record: an empty one takes 25 times its text in memory
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")  # files joined by cat have marks in the middle
 _LONGEST_LITERAL = 16  # a JSON error this near to the end of a block may be the block's fault
 _DELIMITERS = ",;\t|"
@@ -137,9 +137,9 @@ class JsonValues:
         begun = len(self.buffer) - self.end
         if begun > MOST_CHARACTERS:
             raise _too_long(self.place())
-        if sum(self.buffer.count(mark, self.end) for mark in "[{") > _MOST_PARTS:
+        if sum(self.buffer.count(mark, self.end) for mark in "[{") > MOST_PARTS:
             raise UsageError(
-                f"{self.place()} has a record of more than {_MOST_PARTS:,} objects and lists, "
+                f"{self.place()} has a record of more than {MOST_PARTS:,} objects and lists, "
                 "which is the limit",
                 remedy="write one record a line",
             )
