@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import signal
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +49,7 @@ def _devices(site: Site, needed: int) -> int:
         raise UsageError(
             f"the model needs an estimated {units.size(needed)}, and this host has room for "
             f"{units.size(int(room * (len(gpus) or 1)))}",
-            remedy="use precision=bf16, or more or larger GPUs",
+            remedy="use more or larger GPUs; precision=bf16 needs half as much as fp32",
         )
     return 1 if needed <= room else len(gpus)
 
@@ -60,7 +61,7 @@ def _alone(site: Site, model: ModelConfig, request: Request) -> tuple[Site, Job]
     kept = [override for override in site.overrides if override.key.startswith(_FOR_THE_RANK)]
     overrides, member = merged(kept, parse(words)), site.members[site.cluster.index]
     site = replace(site, cluster=Cluster(), members=(member,), peers=rendezvous.alone())
-    # It is settled as a script is, since the sizes and the rules of training do not bear on it.
+    # Settled as a script is, since training's sizes and rules do not bear on it.
     return site, replace(prepare(site, overrides, script=(TASK,)), script=())
 
 
@@ -90,6 +91,8 @@ def after_run(site: Site, job: Job) -> int | None:
     try:
         with _hub_variables(job.config):
             return _show_samples(site, job.config)
+    except KeyboardInterrupt:
+        return signal.SIGINT
     except Exception as error:  # the run is finished and saved, whatever happens here
         say(f"no answers are shown: {error.cause if isinstance(error, UsageError) else error}")
         return None

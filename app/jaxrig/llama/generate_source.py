@@ -50,7 +50,7 @@ def _stated(files: dict[str, Path]) -> tuple[list[int], int]:
 
 def _with_tokenizer_of(config: Config, files: dict[str, Path], otherwise: str | None) -> Config:
     own = str(files[tokenizer.MAIN].parent) if tokenizer.MAIN in files else otherwise
-    data = replace(config.data, tokenizer=own or config.data.tokenizer)
+    data = replace(config.data, tokenizer=config.data.tokenizer or own)
     return replace(config, data=data)
 
 
@@ -105,12 +105,12 @@ def _folder(config: Config, name: str) -> Source:
     if adapter:
         folder = hub.fetch(name, ["*"], pretrained.KEY)
         files |= {path.name: path for path in folder.iterdir()}
-        config = _with_tokenizer_of(config, files, config.data.tokenizer or base)
+        config = _with_tokenizer_of(config, files, base)
 
     def tensors() -> saved.Tensors:
         weights = pretrained.Weights(model)
         weights.check_tied()
-        yield from _merged(weights, folder, adapter) if adapter else peft.merged(weights, {}, 0, [])
+        yield from _merged(weights, folder, adapter) if adapter else peft.merged(weights, {}, 0)
 
     stops, context = _stated(files)
     return Source(model=model, tensors=tensors(), config=config, stops=stops, context=context)
@@ -135,19 +135,10 @@ def decoded(words: tokenizer.Encoder, ids: list[int]) -> str:
     return words.tokenizer.decode(ids, skip_special_tokens=False)
 
 
-def _templates(config: Config) -> dict[str, str]:
-    try:
-        return templates.sources(config)
-    except UsageError as error:
-        if "has no chat template" not in error.cause:
-            raise
-        return {}
-
-
 def encoded(config: Config, words: tokenizer.Encoder) -> list[int]:
     """generate.prompt as a user's message, or as it is where there is no chat template."""
     prompt, system = str(config.generate.prompt), config.generate.system
-    texts = _templates(config) if isinstance(words, tokenizer.Subwords) else {}
+    texts = templates.sources(config) if isinstance(words, tokenizer.Subwords) else {}
     if system is not None and not texts:
         raise UsageError(
             "generate.system needs a chat template, and this model has none",

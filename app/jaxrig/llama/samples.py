@@ -13,6 +13,7 @@ from jaxrig.llama.generate_source import Request, Source, decoded, ending
 from jaxrig.util.errors import UsageError
 
 _LONGEST_PROMPT = 1024  # tokens
+_SPARE_TOKENS = 8  # for an answer, beyond twice the data's longest
 _LOOKED_AT = 256  # conversations on each side of the split
 _PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 88, 300
 
@@ -63,6 +64,8 @@ def asked(config: Config) -> tuple[Source, Request, list[Sample]]:
     samples = _chosen(config, longest)
     if not samples:
         raise UsageError(f"no prompt of up to {longest:,} tokens was found")
+    if "generate.tokens" not in config.given:  # a model that rambles is not waited for
+        tokens = min(tokens, max(2 * len(each.answer) for each in samples) + _SPARE_TOKENS)
     request = Request(
         models=[before, after],
         prompts=[sample.prompt for sample in samples],
