@@ -25,8 +25,10 @@ _LONGEST_LITERAL = 16  # a JSON error this near to the end of a block may be the
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_ROWS = 20  # how far down a spreadsheet's header may be
+_LONGEST_NAME = 1 << 16
 _TABLE_ROWS = 256
 _FEATHER = b"ARROW1\0\0"
+Top = dict[str, list[list[str]]]  # the first rows of a CSV file, as each delimiter splits them
 Columns = Callable[[list[str]], list[str]]  # from those of a file to those that are to be read
 
 
@@ -240,21 +242,29 @@ def _header_row(rows: list[list[str]], field: str | None, delimiter: str) -> int
     return None
 
 
-def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
+def csv_top(path: Path) -> Top:
+    csv.field_size_limit(MOST_CHARACTERS)
+    top = {}
+    for delimiter in _DELIMITERS:
+        with open_text(path) as file:
+            rows = itertools.islice(
+                csv.reader(_lines(path, file), delimiter=delimiter), _TITLE_ROWS
+            )
+            try:
+                top[delimiter] = [[cell[:_LONGEST_NAME] for cell in row] for row in rows]
+            except csv.Error:  # a cell is past the limit
+                raise _too_long(str(path)) from None
+    return top
+
+
+def _csv_header(path: Path, top: Top, field: str | None) -> tuple[str, int, list[str]]:
     """The delimiter, the rows above the header, and the header.
 
     A name may hold a comma, so several delimiters may give a header with the field. The highest
     header counts, and then the one that the rows below it fit best.
     """
-    csv.field_size_limit(MOST_CHARACTERS)
     headers, first_rows = defaultdict(list), []
-    for delimiter in _DELIMITERS:
-        with open_text(path) as file:
-            reader = csv.reader(_lines(path, file), delimiter=delimiter)
-            try:
-                rows = list(itertools.islice(reader, _TITLE_ROWS))
-            except csv.Error:  # a cell is past the limit
-                raise _too_long(str(path)) from None
+    for delimiter, rows in top.items():
         above = _header_row(rows, field, delimiter)
         if above is not None and not _has_tabs(rows[above]):
             ragged = sum(len(row) != len(rows[above]) for row in rows[above:] if _filled(row))
@@ -272,9 +282,9 @@ def _csv_header(path: Path, field: str | None) -> tuple[str, int, list[str]]:
     return best[0]
 
 
-def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
+def csv_rows(path: Path, top: Top, field: str | None) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's line, the header, and the row. `field` is a column that every row must have."""
-    delimiter, above, header = _csv_header(path, field)
+    delimiter, above, header = _csv_header(path, top, field)
     if not header:
         return
     column = header.index(_the_field(header, field, f"the header of {path}"))
@@ -304,15 +314,15 @@ def csv_rows(path: Path, field: str | None) -> Iterator[tuple[int, list[str], li
 
 def csv_texts(path: Path, field: str | None) -> Iterator[str | None]:
     column = None
-    for _, header, row in csv_rows(path, field):
+    for _, header, row in csv_rows(path, csv_top(path), field):
         if column is None:
             column = header.index(matching(header, field)[0])
         yield row[column]
 
 
-def csv_names(path: Path, field: str | None) -> list[str]:
+def csv_names(path: Path, top: Top, field: str | None) -> list[str]:
     """The header that has the field, or else the first row."""
-    return _csv_header(path, field)[2]
+    return _csv_header(path, top, field)[2]
 
 
 def _parquet_rows(path: Path, file: IO[bytes], choose: Columns) -> Iterator[dict[str, Any]]:

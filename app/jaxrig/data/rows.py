@@ -55,11 +55,11 @@ def _json(path: Path, data: DataConfig) -> Rows:
                 yield partial(str, first if row is value else f"{path}, record {count}"), row
 
 
-def _key_column(path: Path, columns: Columns) -> str | None:
+def _key_column(path: Path, top: records.Top, columns: Columns) -> str | None:
     """The one by which the header and the delimiter are found."""
     found = None
     for name in fields.key_fields(columns) + [records.DEFAULT_FIELD] * (not columns):
-        header = records.csv_names(path, name)
+        header = records.csv_names(path, top, name)
         if records.matching(header, name):
             if fields.keys_of(header, columns) or name == records.DEFAULT_FIELD:
                 return name
@@ -67,23 +67,23 @@ def _key_column(path: Path, columns: Columns) -> str | None:
     return found
 
 
-def _csv(path: Path, columns: Columns) -> Rows:
-    key = _key_column(path, columns)
+def _csv(path: Path, top: records.Top, columns: Columns) -> Rows:
+    key = _key_column(path, top, columns)
     if key is None:
-        if names := records.csv_names(path, None):
+        if names := records.csv_names(path, top, None):
             fields.refuse_missing(names, columns, f"the header of {path}")
             raise UsageError(
                 f"the header of {path} names no conversation: {fields.listed(names)}",
                 remedy="name the columns with data.columns, or leave the file out",
             )
         return
-    header = [name.strip() for name in records.csv_names(path, key)]
+    header = [name.strip() for name in records.csv_names(path, top, key)]
     if twice := {name for name in fields.may_be_read(header, columns) if header.count(name) > 1}:
         raise UsageError(
             f"the header of {path} has {fields.listed(sorted(twice))} twice", remedy="rename one"
         )
     needed = max(map(header.index, fields.keys_of(header, columns)), default=0)
-    for line, _, row in records.csv_rows(path, key):
+    for line, _, row in records.csv_rows(path, top, key):
         if len(row) <= needed:
             raise UsageError(
                 f"{path}, line {line} has {len(row)} cells, and the header {len(header)}",
@@ -118,14 +118,18 @@ def read(path: Path, kind: str, data: DataConfig) -> Rows:
     if kind == "JSON":
         return _json(path, data)
     columns = fields.columns_of(data)
-    return _csv(path, columns) if kind == "CSV" else _table(path, kind, columns)
+    return (
+        _csv(path, records.csv_top(path), columns) if kind == "CSV" else _table(path, kind, columns)
+    )
 
 
 def first(kinds: dict[Path, str], data: DataConfig) -> tuple[Place, Any]:
+    columns = fields.columns_of(data)
     for path, kind in kinds.items():
-        if kind == "CSV" and _key_column(path, fields.columns_of(data)) is None:
+        top = records.csv_top(path) if kind == "CSV" else None
+        if top and _key_column(path, top, columns) is None:
             break
-        for place, record in read(path, kind, data):
+        for place, record in _csv(path, top, columns) if top else read(path, kind, data):
             if record is not None:
                 return place, record
     return str, None
