@@ -129,7 +129,14 @@ def test_every_spelling_of_calls_is_the_same(counted, message):
 
 @pytest.mark.parametrize(
     "mark",
-    [{"loss": False}, {"label": False}, {"train": 0}, {"weight": "0"}, {"Train": "False"}],
+    [
+        {"loss": False},
+        {"label": False},
+        {"train": 0},
+        {"weight": "0"},
+        {"Train": "False"},
+        {"weight": "0.00E+00"},
+    ],
 )
 def test_an_answer_that_is_marked_does_not_count(mark):
     assert chats.make([USER, ANSWER | mark, USER, ANSWER | {"loss": 1}], 0, "", {}).answers == [3]

@@ -1,6 +1,7 @@
 """Messages as people write them, in the form that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ REASONING = "reasoning_content"
 _REASONINGS = (REASONING, "thinking", "reasoning", "thought", "tool_plan")
 MARKS = ("weight", "train", "loss", "label", "training", "trainable", "learn", "loss_weight")
 _OURS = ("role", "from", "content", "value", *MARKS)  # other keys go to the template
-_SAYS = dict.fromkeys(["1", "1.0", "true", "yes"], True)
-_SAYS |= dict.fromkeys(["0", "0.0", "false", "no"], False)
+_ZEROS = re.compile(r"([.,]0*)?(e[+-]?0+)?$")  # as in 1.0, and a spreadsheet's 0.00E+00
+_SAYS = dict.fromkeys(["1", "true", "yes"], True) | dict.fromkeys(["0", "false", "no"], False)
 
 
 class Chat(NamedTuple):
@@ -65,8 +66,10 @@ def is_wanted(fields: Mapping[str, Any]) -> bool:
     """By the marks that trainers put on an answer. A missing or an empty one says nothing."""
     wanted = True
     for name, value in fields.items():
-        word = str(value).strip().lower()
-        if str(name).strip().lower() not in MARKS or word in ("none", "nan", ""):
+        if str(name).strip().lower() not in MARKS:
+            continue
+        word = _ZEROS.sub("", str(value).strip().lower()[:40])
+        if word in ("none", "nan", ""):
             continue
         if word not in _SAYS:
             raise UsageError(
@@ -184,7 +187,8 @@ def make(given: list[Any], in_prompt: int, system: str, variables: dict[str, Any
         turns.insert(0, ({"role": "system", "content": system}, False))
     elif system and turns and system.strip() != turns[0][0]["content"].strip():
         raise UsageError(
-            "it has two system prompts, in a field and in a message", remedy="keep one"
+            "it has two system prompts, in a field and in a message",
+            remedy="keep one; data.columns.system=null leaves the field out",
         )
     answers = [number for number, (_, learnt) in enumerate(turns) if learnt]
     return Chat([message for message, _ in turns], answers, variables)

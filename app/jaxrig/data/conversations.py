@@ -74,7 +74,8 @@ def _hash(chat: chats.Chat) -> bytes:
 def _marked(chat: chats.Chat, config: Config, answers: Answers) -> list[Marked]:
     """Its texts. None, and a remark, for one that is left out."""
     everything = config.data.loss == "all"
-    if not (chat.answers or (everything and chat.messages)):
+    roles = {message["role"] for message in chat.messages}
+    if not (chat.answers or (everything and roles and chats.ASSISTANT not in roles)):
         answers.remarks[NO_ANSWER] += 1
         return []
     size = len(json.dumps([chat.messages, chat.variables], ensure_ascii=False, default=str))
@@ -231,7 +232,7 @@ class Chats(Stream):
         left_out = sum(unusable.values())
         if left_out <= most * self.total:
             return
-        mend = "give each an assistant's answer"
+        mend = "give each an assistant's answer that is to be learnt"
         if unusable["too_long"] > unusable["no_answer"]:
             mend = "raise train.seq_len, or shorten them"
         raise UsageError(
