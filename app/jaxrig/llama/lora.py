@@ -27,11 +27,11 @@ from jaxrig.llama.sharding import SCALE, is_matrix
 
 _INT8_LARGEST = 127
 _RANDOM_LARGEST = 0.1  # five standard deviations of a random weight
-# How far a first step can move a trained row's logit, in learning rates: 20 at LoRA's default rate,
-# which is about how far an untrained end token's is from the top.
-_ROW_REACH = 100_000
-_HALVING_STEPS = 4  # after which that is a half, and after twice as many a third
-_LEAST_INPUTS = 1_000  # so that the rows of a tiny model move at most 100 times as fast
+# How far a first step can move a trained row's logit, in learning rates: 40 at LoRA's default rate.
+# An untrained end token is about 20 from the top. These two were chosen on SmolLM2-135M.
+_ROW_REACH = 200_000
+_HALVING_STEPS = 16  # after which that is a half, and after twice as many a third
+_LEAST_INPUTS = 1_000  # so that the rows of a tiny model move at most 200 times as fast
 
 
 def init_adapters(config: Config, key: jax.Array, base: dict[str, Any]) -> dict[str, Any]:
