@@ -130,6 +130,7 @@ lora:
   rank: null # turns LoRA on: only an adapter of this rank is trained, at a default rate of 2e-4
   alpha: null # the adapter counts alpha / rank times; default: twice the rank
   targets: null # of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj; default: all
+  tokens: null # ids whose rows in the embedding and the head are trained too; default: the data's untrained special tokens
   base: null # the frozen matrices: bf16, int8 or fp8; default: bf16, or fp8 under precision=fp8
 
 checkpoint:

@@ -23,7 +23,7 @@ from jaxrig.llama import generate_source, samples
 from jaxrig.llama.config import ModelConfig
 from jaxrig.llama.generate_source import REQUEST, Request, Source
 from jaxrig.llama.pretrained import Weights
-from jaxrig.llama.sizing import _hub_variables
+from jaxrig.llama.sizing import hub_variables
 from jaxrig.plan.compiler import free_bytes
 from jaxrig.util import units
 from jaxrig.util.errors import UsageError, say, tell
@@ -89,7 +89,7 @@ def _show_samples(site: Site, config: Config) -> int | None:
 def after_run(site: Site, job: Job) -> int | None:
     """Of a fine-tuning on conversations. Returns the signal that cut it short, if one did."""
     try:
-        with _hub_variables(job.config):
+        with hub_variables(job.config):
             return _show_samples(site, job.config)
     except KeyboardInterrupt:
         return signal.SIGINT
@@ -130,7 +130,7 @@ def main(invocation: Invocation) -> int:
     for finding in site.findings:
         if finding.level == "problem":
             raise UsageError(finding.text, remedy=finding.remedy)
-    with _hub_variables(config):
+    with hub_variables(config):
         source = generate_source.opened(config)
         words = tokenizer.load(source.config)
         prompt = generate_source.encoded(source.config, words)

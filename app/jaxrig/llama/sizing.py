@@ -24,7 +24,7 @@ _PRETRAINED = "pretrained"  # the option of the model group that model.pretraine
 
 
 @contextlib.contextmanager
-def _hub_variables(config: Config) -> Iterator[None]:
+def hub_variables(config: Config) -> Iterator[None]:
     """The launcher does the downloading, so it needs a ++env.HF_TOKEN as the ranks do."""
     given = {name: str(value) for name, value in config.env.items()} | secrets.revealed(config.env)
     wanted = {name: value for name, value in given.items() if name.startswith("HF_")}
@@ -173,7 +173,7 @@ class LlamaSizing(Sizing):
     kind = "builtin"
 
     def settle(self, config: Config, devices: Devices) -> Config:
-        with _hub_variables(config):
+        with hub_variables(config):
             config = _with_its_tokens(_with_pretrained_sizes(config))
             if config.data.path or config.checkpoint.dir or config.model.pretrained:
                 from jaxrig.llama import suiting  # NumPy is slow to import
@@ -201,7 +201,7 @@ class LlamaSizing(Sizing):
         from jaxrig.llama import inputs, suiting, untrained
 
         _refuse_lora_of_nothing(config)
-        with _hub_variables(config):
+        with hub_variables(config):
             training = corpus.prepare(config)  # a slip in data.path should not wait for a download
             inputs.refuse_wrong_data(config, training)
             opened = inputs.Inputs(config)
