@@ -166,7 +166,9 @@ class Inputs:
         if self.weights is not None:
             self.weights.check_tied()
         is_new = record["validation"] != self._earlier["validation"]
-        if is_new and self._scores_what_it_trains_on(record):
+        if self._step and self._step.settings.get("train.learning_rate") == 0:
+            is_new = True  # that run only scored, and so was not asked
+        if is_new and self.config.train.learning_rate and self._scores_what_it_trains_on(record):
             raise UsageError(
                 f"data.validation={self.config.data.validation} is also trained on, so its loss "
                 "would be too low",
