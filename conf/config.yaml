@@ -59,8 +59,8 @@ parallel: # devices per mesh axis; the axis that parallel= names takes what is l
 rewrite: # of a script or of your own workload
   bf16: false # set by rewrite=
   flash: false # set by rewrite=
-  activations: false # set by rewrite=fast: they stay in bf16 between rounded matmuls
-  select: false # set by rewrite=fast: the loss picks its labels' logits by a select
+  activations: false # set by rewrite=
+  select: false # set by rewrite=
   fp8: false # set by rewrite=
   data_parallel: false # set by rewrite=
   fsdp: false # set by rewrite=

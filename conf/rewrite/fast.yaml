@@ -1,5 +1,4 @@
-# Both bf16 and flash. Activations stay in bf16 between matmuls, and the loss picks its labels by a
-# select, whose gradient needs no fp32 copy of the logits.
+# All of bf16, flash, activations and select.
 bf16: true
 flash: true
 activations: true

@@ -92,6 +92,8 @@ def test_validation_data_that_is_trained_on_is_refused(here):
     shutil.copy("chats.jsonl", "copy.jsonl")
     for name in ("chats.jsonl", "copy.jsonl"):
         here(*TUNING, f"data.validation={name}").refused("also trained on")
+    scoring = config_of(*TUNING, "data.validation=copy.jsonl", "train.learning_rate=0")
+    assert LlamaSizing().prepare(scoring)[1]["trained"] > 0
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,12 @@ def test_options_combine_and_a_runs_config_keeps_them(jaxrig, word, on):
     assert (switches(changed), changed["rewrite"]["min_flops"]) == ({"bf16"}, 5)
 
 
+def test_a_runs_config_keeps_a_switch_that_was_turned_off(jaxrig):
+    config = jaxrig.config("rewrite=auto", "rewrite.activations=false")
+    jaxrig.write("again.yaml", yaml.safe_dump(config))
+    assert jaxrig.config("--config-name=again")["rewrite"] == config["rewrite"]
+
+
 def test_a_slip_is_refused_and_the_built_in_model_is_told(jaxrig):
     jaxrig("env", "rewrite=[bf16,flsh]").refused("flash")
     jaxrig("env", "rewrite.min_flops=-1").refused("rewrite.min_flops")
@@ -54,8 +60,9 @@ def test_bench_puts_a_rewrite_on_trial(words):
     assert (arm.name, values) == ("rewrite=fast", [None, "fast"])
 
 
-def test_each_pass_has_a_switch(jaxrig):
-    assert switches(jaxrig.config("rewrite=fp8")) == {each.name for each in PASSES}
+def test_each_pass_has_a_switch_and_an_option(jaxrig):
+    for each in PASSES:
+        assert each.name in switches(jaxrig.config(f"rewrite={each.name}"))
 
 
 def test_the_line():

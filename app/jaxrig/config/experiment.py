@@ -81,13 +81,17 @@ def _option_name(group: str, section: dict[str, Any]) -> str:
 
 
 def _combined_option(section: dict[str, Any], group: str, path: Path) -> Overrides:
-    """Takes the switches out of the section. Each has an option of its name, which sets only it.
+    """Takes the switches out of the section. Each has an option of its name.
 
     As a choice of options, they give way to another on the command line.
     """
     names = groups.options(group, groups.packaged_dir())
     switches = {name: section.pop(name) for name in names if isinstance(section.get(name), bool)}
     chosen = [name for name in switches if switches[name]]
+    for name in chosen:  # one that such an option sets was turned off on purpose
+        section |= {
+            key: False for key in groups.packaged(f"{group}/{name}") if switches.get(key) is False
+        }
     return of_values({group: chosen}, str(path)) if chosen else ()
 
 
