@@ -185,6 +185,8 @@ def test_a_lora_run_resumes_in_place_and_exports_merged_and_as_an_adapter(cli, n
             change = 1.5 * adapter[f"{key}B.weight"] @ adapter[f"{key}A.weight"]
             assert np.abs(change).max() > 0.01
             np.testing.assert_allclose(weight, base[name] + change, atol=1e-6)
+        elif "embed_tokens" in name or "lm_head" in name:  # the model did not stop at these two
+            assert np.flatnonzero((weight != base[name]).any(axis=1)).tolist() == [4, 5]
         else:
             np.testing.assert_array_equal(weight, base[name])
     assert {4, 5} <= {

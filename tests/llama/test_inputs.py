@@ -103,7 +103,7 @@ def test_a_resume_refuses_other_weights_validation_that_was_trained_on_and_a_new
     path = here.folder / f"ft/{step}/data/metadata"
     record = json.loads(path.read_text())
     assert record["inputs"]["format"] == 3
-    for change, cause in (({"base": None}, "random weights"), ({"format": 3}, "format 3")):
+    for change, cause in (({"base": None}, "random weights"), ({"format": 4}, "format 4")):
         path.write_text(json.dumps(record | {"inputs": record["inputs"] | change}))
         here(*JOB).refused(cause)
 

@@ -33,7 +33,7 @@ def advice_of(arm):
 def test_a_wrapper_is_named_only_where_the_host_would_bound_the_step():
     (advice,) = checks.of_host(("nnx.jit", 0.054), 0.05, 602)
     assert advice["kind"] == "host_bound"
-    assert "nnx.jit takes the host 54.0 ms a call with 602 arrays" in advice["evidence"]
+    assert "nnx.jit takes the host 54 ms a call with 602 arrays" in advice["evidence"]
     assert checks.of_host(("nnx.jit", 0.054), 0.5, 602) == []
 
 

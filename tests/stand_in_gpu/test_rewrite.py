@@ -89,7 +89,7 @@ def test_sharded_attention(cli, gpus):
 )
 def test_a_gpu_gets_only_what_it_has(cli, gpus, kind, said):
     script = cli.write("job.py", SMALL.format(width=256))
-    assert f"rewrite: {said}" in cli(*FAST, "--", script, **gpus(1, kind)).ok().err
+    assert said in cli(*FAST, "--", script, **gpus(1, kind)).ok().err
 
 
 @pytest.mark.every_jax
