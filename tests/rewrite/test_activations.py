@@ -104,3 +104,13 @@ def test_a_select_gives_the_gathers_numbers(pick, selects):
     outcome = differentiate(pick, LOGITS, passes=("select",))
     assert outcome.count("changed", "lookup") == selects
     assert distance(outcome, differentiate(pick, LOGITS)) < 1e-6
+
+
+def test_a_frozen_copys_labels_are_picked_alike():
+    def margins(w, frozen):
+        pick = PICKS["optax"][0]
+        return pick(normal(2, 3, 4) @ w) - pick(normal(2, 3, 4) @ frozen)
+
+    outcome = differentiate(margins, normal(4, 300), normal(4, 300), passes=("select",))
+    assert outcome.count("changed", "lookup") == 2
+    assert not outcome.value.any()

@@ -75,11 +75,16 @@ def _selected(gather: Equation, axis: int, logits: jax.Array, indices: jax.Array
     return jnp.copy(picked.reshape(gather.outvars[0].aval.shape))
 
 
+def _is_models(body: Body, logits: Atom) -> bool:
+    """A frozen copy's too, so that equal weights give equal sums."""
+    return body.is_learned(logits) or (jaxprs.is_float(logits) and body.depth_of(logits) > 0)
+
+
 def _edit(editor: Editor, body: Body, equations: Iterable[Equation]) -> Iterator[Equation]:
     for equation in equations:
         is_gather = equation.primitive.name == "gather" and body.is_original(equation)
         axis = None
-        if is_gather and body.is_learned(equation.invars[0]):
+        if is_gather and _is_models(body, equation.invars[0]):
             is_placed = equation.invars[0].aval.sharding.mesh.explicit_axes
             axis = None if is_placed else _class_axis(editor, body, equation)
         if axis is None or editor.exclusion(body, equation):
