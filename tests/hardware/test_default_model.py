@@ -70,6 +70,7 @@ def test_each_gpu_is_found_and_the_default_model_fits_by_arithmetic(cli, host):
         assert 0 < share_of_limit <= 1, key
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.compiler
 @pytest.mark.parametrize("key", keys_to_compile())

@@ -48,6 +48,8 @@ def test_layers_of_llama3_8b_multiply_and_travel_in_fp8(cli):
     assert_fp8(arm, layers=4)
 
 
+@pytest.mark.sweep
+@pytest.mark.slow
 def test_scanned_layers_on_cublas_run_no_matmul_twice(cli):
     words = (*GOAL, "model.layers=4", "model.unroll=1", "train.global_batch=8", "xla=[auto,cublas]")
     bf16, fp8 = plan(cli, *words, "precision=bf16,fp8", "run_dir=out")
@@ -71,6 +73,7 @@ def test_accumulation_gathers_once_and_with_no_nvlink_reduces_once(cli):
     assert all(1 <= excess_flops(arm) <= 1.03 for arm in (pcie, nvlink))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_a_bare_subclass_compiles_to_the_same_program_in_the_layout_that_auto_chose(cli):
     code = "from jaxrig.workload.transformer import Transformer\nclass Mine(Transformer): pass"

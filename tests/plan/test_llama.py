@@ -57,6 +57,7 @@ def test_auto_wastes_neither_traffic_nor_flops_nor_memory(arm):
     assert arm["fits"]
 
 
+@pytest.mark.sweep
 def test_auto_runs_no_more_flops_and_hides_no_less_than_nvidias_flags(short, nvidias):
     def hidden_bytes(arm):
         return sum(c["bytes"] * c["times"] for c in arm["collectives"] if c["overlapped"])
@@ -67,6 +68,7 @@ def test_auto_runs_no_more_flops_and_hides_no_less_than_nvidias_flags(short, nvi
     assert hidden_bytes(auto) >= 0.99 * hidden_bytes(nvidia)
 
 
+@pytest.mark.sweep
 def test_the_estimate_has_not_drifted_from_the_run_that_its_constants_were_set_on(nvidias):
     two, four = nvidias[2]["step_seconds"], nvidias[4]["step_seconds"]
     all_32_layers = four + (32 - 4) * (four - two) / 2
@@ -97,6 +99,7 @@ def test_an_unrolled_step_gets_a_timeline_of_one_layer_each_way(arm, shared_plan
     assert {"all-gather bf16", "reduce-scatter bf16"} <= labels
 
 
+@pytest.mark.sweep
 def test_llama3_70bs_layers_fit_on_128_h100s_and_not_on_1(plan):
     words = ("model=llama3_70b", "model.layers=4", "train.seq_len=8192", "train.batch_per_device=2")
     words += ("model.unroll=1",)

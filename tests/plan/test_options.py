@@ -24,6 +24,7 @@ def ahead(arm):
     return {c["prefetched"] for c in in_loops(arm, "all-gather")}
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_overlap_is_advised_on_a100_and_overlaps_more_collectives(plan):
     arms = plan("target.gpu=a100", *SHORT, "train.batch_per_device=1", "xla=none,overlap")
@@ -44,6 +45,7 @@ def test_pipelined_uses_flash_attention_gathers_in_bf16_and_overlaps_every_layer
     assert all(c["overlapped"] for c in in_loops(arm))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_bundles_of_flags_pipeline_too(plan):
     arms = plan(*SHORT, "xla=o1,maxtext")
@@ -52,6 +54,7 @@ def test_the_bundles_of_flags_pipeline_too(plan):
     assert "xla_gpu_enable_command_buffer" in arms["maxtext"]["run_time_only"]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_estimate_gets_worse_when_collectives_are_synchronous(h100, plan):
     flag = "++xla.flags.xla_gpu_disable_async_collectives=ALLCOLLECTIVES"
@@ -79,6 +82,7 @@ def test_cublas_leaves_no_triton_matmul_and_triton_changes_nothing(plan):
     assert [arm["same_program_as"] for arm in arms.values()] == [None, "xla=none", None]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_pipeline_parallel_makes_send_recv_pairs_with_compute_between(plan):
     arms = plan(*SHORT, "target.count=4", "parallel=pp", "xla=none,pipeline_parallel")
@@ -88,6 +92,7 @@ def test_pipeline_parallel_makes_send_recv_pairs_with_compute_between(plan):
     assert all(c["overlapped"] for c in transfers if c["kind"] == "send")
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_low_memory_lowers_the_peak_near_the_limit(plan):
     # All 32 layers bring it near the limit. They are scanned, so they compile as one does.
@@ -96,6 +101,7 @@ def test_low_memory_lowers_the_peak_near_the_limit(plan):
     assert arms["low_memory"]["peak_bytes"] < arms["none"]["peak_bytes"]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_each_other_generation_compiles_for_two_hosts(plan):
     words = ("model=llama_150m", "model.layers=1", "model.vocab=256", "xla=cublas")

@@ -175,6 +175,7 @@ def test_a_7b_script_plans_in_under_2_gib(plan):
     assert arm["host_peak_bytes"] < 2 * GIB
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_built_in_model_as_a_script_gets_the_built_in_plan(plan):
     words = ("model=llama2_7b", "train.batch_per_device=2", "target.count=8", "xla=none")
