@@ -42,6 +42,7 @@ NO_ANSWER = "conversations with no answer, which are left out"
 FAR_TOO_LONG = f"conversations of over {MOST_CHARACTERS:,} characters, which are left out"
 _HASHES = 2**32
 _TOO_LONG = "conversations longer than a row, which are left out"
+_refused: dict[Path, UsageError] = {}  # by entry: a launcher asks twice, and a refusal may be slow
 
 
 class Entry(TypedDict):
@@ -168,8 +169,14 @@ def _tokenized(kinds: dict[Path, str], config: Config) -> tuple[Path, Entry]:
             cache.appearing_whole(path.with_suffix(".lengths"), kinds) as lengths,
             cache.appearing_whole(path.with_suffix(".hashes"), kinds) as hashes,
         ):
-            return _write(kinds, config, answers, [tokens, lengths, hashes])
+            try:
+                return _write(kinds, config, answers, [tokens, lengths, hashes])
+            except UsageError as error:
+                _refused[path] = error
+                raise
 
+    if path in _refused:
+        raise _refused[path]
     return path, cache.made_once(path, Entry, sizes, make)
 
 
