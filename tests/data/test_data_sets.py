@@ -4,25 +4,23 @@ import hashlib
 import json
 import re
 import shutil
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
 import yaml
-from huggingface_hub import constants, file_download
 
 from jaxrig.data import corpus, files
 from jaxrig.llama import resume, suiting
 from jaxrig.migrations import Step
 from jaxrig.util.errors import UsageError
+from support.hub import Handler, serving
 
 OLD, NEW = "a" * 40, "b" * 40
 ROUTE = re.compile(r"(?:/api)?/datasets/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?([^?]*))?")
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     """It has one data set, owner/set. A document tells its file and its commit."""
 
     def do_GET(self):
@@ -44,42 +42,13 @@ class Hub(BaseHTTPRequestHandler):
         tag = hashlib.sha1(texts[route[4]].encode()).hexdigest()
         return self.answer(200, texts[route[4]], {"X-Repo-Commit": commit, "ETag": tag})
 
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.main, server.configs = [], OLD, None
+    with serving(Hub, tmp_path, monkeypatch) as server:
+        server.main, server.configs = OLD, None
         server.names = ["test.jsonl", "train.jsonl", "valid.jsonl"]
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        for name, value in {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_CACHE": str(tmp_path / "hf"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.shutdown()
 
 
 def chosen(name, key="data.path"):

@@ -4,23 +4,22 @@ import hashlib
 import json
 import re
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 
 from jaxrig.data import hub
 from jaxrig.data.hub import fetch
 from jaxrig.util.errors import UsageError
+from support.hub import Handler, point_at, serving
 
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "onnx/config.json": b"[]"}
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
         if status := re.search(r"/status/(\d+)", self.path):
@@ -42,46 +41,14 @@ class Hub(BaseHTTPRequestHandler):
                 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
             )
 
-    do_HEAD = do_GET
-
     def is_first_of_its_kind(self):
         return self.server.requests.count((self.command, self.path)) == 1
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def point_at(monkeypatch, port):
-    """The client has read HF_ENDPOINT when it was imported."""
-    endpoint = f"http://127.0.0.1:{port}"
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
 
 
 @pytest.fixture(autouse=True)
 def requests(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        point_at(monkeypatch, server.server_port)
+    with serving(Hub, tmp_path, monkeypatch) as server:
         yield server.requests
-        server.shutdown()
 
 
 def test_files_are_downloaded_once_and_then_need_no_hub(requests, monkeypatch, capsys):
