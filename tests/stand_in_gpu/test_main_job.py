@@ -73,7 +73,6 @@ def test_a_job_on_one_gpu_compiles_only_once_and_runs_as_planned(cli, no_ranks, 
     assert (live_traffic(calls), plan["collectives"]) == ({}, [])
 
 
-@pytest.mark.sweep
 def test_the_peak_of_a_scanned_fp8_step_is_as_planned(cli, no_ranks, gpus):
     words = (*SHORT, "model.layers=4", "precision=fp8", "model.unroll=1", "train.accumulate=2")
     cli(*words, "launch.mode=per_node", "run_dir=out", **gpus(2)).ok()

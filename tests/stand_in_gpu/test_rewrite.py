@@ -84,12 +84,15 @@ def test_sharded_attention(cli, gpus):
     ("kind", "said"),
     [
         (T4, "nothing was changed; turing GPUs have no bf16, so the program is left as it is"),
-        ("NVIDIA A100-SXM4-80GB:8.0:80", "3 matmuls in bf16; 1 attention left: it needs heads"),
+        (
+            "NVIDIA A100-SXM4-80GB:8.0:80",
+            "activations in bf16; 3 matmuls in bf16; 1 attention left: it needs heads",
+        ),
     ],
 )
 def test_a_gpu_gets_only_what_it_has(cli, gpus, kind, said):
     script = cli.write("job.py", SMALL.format(width=256))
-    assert said in cli(*FAST, "--", script, **gpus(1, kind)).ok().err
+    assert f"rewrite: {said}" in cli(*FAST, "--", script, **gpus(1, kind)).ok().err
 
 
 @pytest.mark.every_jax
@@ -136,3 +139,18 @@ def test_auto_fits_a_script_to_the_pool_as_plan_does_and_has_its_peak(cli, gpus,
     expected = max(arm["peak_bytes"] + arm["held_bytes"], arm["init_peak_bytes"])
     assert list(map(int, ran.out.split()[-count:])) == pytest.approx([expected] * count, rel=0.05)
     assert arm["attention"] == "cudnn"
+
+
+WIDE = """
+import jax, numpy as np
+x, w = np.ones((64, 64), np.float32), np.ones((2, 64, 64), np.float32)
+step = jax.jit(jax.grad(lambda w: (jax.numpy.tanh(x @ w[0]) @ w[1]).sum())).lower(w).compile()
+step(w)
+open("step.hlo", "w").write(step.as_text())
+"""
+
+
+def test_an_fp8_step_gets_the_flags_by_which_cublas_takes_it(cli, gpus):
+    words = ("rewrite=fp8", "rewrite.fp8_width=64", *FAST[1:])
+    assert "1 matmul in FP8" in cli(*words, "--", cli.write("job.py", WIDE), **gpus(1)).ok().err
+    assert "__cublas$lt$matmul$f8" in (cli.folder / "step.hlo").read_text()
