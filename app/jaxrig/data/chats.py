@@ -103,14 +103,14 @@ def _call(given: Any, what: str) -> dict[str, Any]:
     if "function" not in call:
         call = {"function": call} | ({"id": call["id"]} if "id" in call else {})
     function = decoded(call["function"], f"a tool call of {what}", dict)
-    keys = [key for key in _ARGUMENTS if function.get(key) is not None]
+    spelt = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
     unknown = function.keys() - {"name", "id", "type", *_ARGUMENTS}
-    if not isinstance(function.get("name"), str) or (unknown and not keys):
+    if not isinstance(function.get("name"), str) or (unknown and spelt is None):
         raise UsageError(
             f"a tool call of {what} has the fields {', '.join(map(repr, list(function)[:8]))}",
             remedy='give "tool_calls": [{"function": {"name": ..., "arguments": {...}}}]',
         )
-    arguments = decoded((keys and function[keys[0]]) or {}, f"`arguments` in {what}", dict)
+    arguments = decoded(spelt or {}, f"`arguments` in {what}", dict)
     return (
         {"type": "function"}
         | call

@@ -73,7 +73,7 @@ def _hash(chat: chats.Chat) -> bytes:
 
 
 def _marked(chat: chats.Chat, config: Config, answers: Answers) -> list[Marked]:
-    """Its texts. None, and a remark, for one that is left out."""
+    """Its texts: none, and a remark, for one that is left out."""
     everything = config.data.loss == "all"
     roles = {message["role"] for message in chat.messages}
     if not (chat.answers or (everything and roles and chats.ASSISTANT not in roles)):

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 _MOST_NAMES = 12
-_WHOLE_COPIES, _MOST_INIT_COMPILES = 2, 2
+_WHOLE_COPIES = 2  # of its results, as a guess at a program's temporaries before it is compiled
+_MOST_INIT_COMPILES = 2  # the model's initializer and the optimizer's
 _CUDNN_CHECKS = "fused_attention_stablehlo.py"  # JAX's
 
 

@@ -37,7 +37,7 @@ def join(spec: RankSpec) -> None:
     import jax
 
     startup.let_gloo_listen_on(spec.own_address)
-    if spec.processes == 1:  # its CPU devices need no sockets, which are ten times as slow
+    if spec.processes == 1:  # its CPU devices need no sockets, which only slow them
         jax.config.update("jax_cpu_collectives_implementation", None)
     channel.emit("joining")
     _wait_for_coordinator(spec)

@@ -66,12 +66,12 @@ def _obstacle(editor: Editor, body: Body, linear: Equation) -> str | None:
 def _in_fp8(linear: Equation, swapped: bool, *operands: jax.Array) -> jax.Array:
     """`swapped`: the weight is the left operand."""
     contracting, _ = linear.params["dimension_numbers"]
-    left, right = (
-        jnp.moveaxis(x.astype(jnp.bfloat16), axes, range(-len(axes), 0)).reshape(
-            -1, jaxprs.products(linear)
-        )
-        for x, axes in zip(operands, contracting, strict=True)
-    )
+
+    def as_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+        summed_last = jnp.moveaxis(x.astype(jnp.bfloat16), axes, range(-len(axes), 0))
+        return summed_last.reshape(-1, jaxprs.products(linear))
+
+    left, right = map(as_rows, operands, contracting)
     x, weight = (right, left.T) if swapped else (left, right.T)
     product, wanted = fp8.product(x, weight), linear.outvars[0].aval
     return jnp.copy((product.T if swapped else product).reshape(wanted.shape).astype(wanted.dtype))

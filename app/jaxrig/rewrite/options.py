@@ -65,6 +65,8 @@ def layer_bytes(jaxpr: Jaxpr, is_scanned: bool = False) -> int:
 
 def thresholds(jaxpr: Jaxpr, assumed: Sequence[tuple[str, str]], shards: int) -> dict[str, int]:
     """In place of the assumed ones that the script has left. XLA counts a collective's output."""
+    if not assumed:
+        return {}
     in_force, whole = os.environ.get("XLA_FLAGS", "").split(), layer_bytes(jaxpr)
     return {
         name: threshold(whole if "all_gather" in name else whole / shards)
